@@ -1,0 +1,1 @@
+"""A plan to ONNX graphs and runtime configs."""

@@ -1,0 +1,1 @@
+"""One module for each cache form, behind the interface in `base`."""

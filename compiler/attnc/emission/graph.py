@@ -1,0 +1,196 @@
+"""A plain record of an ONNX graph, and the builder that writes one.
+
+It imports nothing from ONNX, so `check` and `lock` can count operators without loading it.
+`onnx_model` turns the record into onnx-ir.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Element = Literal["f32", "f16", "bf16", "i64", "i32", "u8", "bool"]
+Shape = tuple[int | str | None, ...]
+
+ONNX_TYPE: dict[Element, int] = {
+    "f32": 1,
+    "u8": 2,
+    "i32": 6,
+    "i64": 7,
+    "bool": 9,
+    "f16": 10,
+    "bf16": 16,
+}
+
+
+@dataclass(eq=False)
+class Value:
+    """Inputs and outputs of a graph have an element type and a shape. Other values need neither."""
+
+    name: str
+    element: Element | None = None
+    shape: Shape | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    domain: str
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value | None, ...]
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A small constant, kept in the graph's own file: a number or nested lists of numbers."""
+
+    value: Value
+    data: Any
+
+
+@dataclass
+class Graph:
+    """`stored` are initializers whose bytes lie in the data file, under the same names."""
+
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    inline: list[Inline] = field(default_factory=list)
+    stored: list[Value] = field(default_factory=list)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Every node, those inside branches and loops included."""
+        for node in self.nodes:
+            yield node
+            for attribute in node.attributes.values():
+                if isinstance(attribute, Graph):
+                    yield from attribute.all_nodes()
+
+    def prune(self) -> set[Value]:
+        """Drop what no output depends on. Returns the values that are still read."""
+        live: set[Value] = set(self.outputs)
+        kept = []
+        for node in reversed(self.nodes):
+            if live.intersection(node.outputs):
+                kept.append(node)
+                live.update(value for value in node.inputs if value)
+                for attribute in node.attributes.values():
+                    if isinstance(attribute, Graph):
+                        live |= attribute.prune()
+        self.nodes = kept[::-1]
+        self.inline = [constant for constant in self.inline if constant.value in live]
+        self.stored = [value for value in self.stored if value in live]
+        return live
+
+
+# An int or a list of ints stands for an int64 constant.
+Operand = Value | int | list[int] | None
+
+
+class Builder:
+    """Appends nodes to a graph: `b("Add", x, 1)`. A node's name is the path of its scopes."""
+
+    def __init__(self, name: str) -> None:
+        self.graph = Graph(name)
+        self._current = self.graph
+        self._path = ""
+        self._names: Counter[str] = Counter()
+        self._initializers: dict[str, Value] = {}
+
+    def __call__(self, op: str, *inputs: Operand, name: str = "", **attributes: Any) -> Value:
+        return self.several(op, 1, *inputs, name=name, **attributes)[0]
+
+    def several(
+        self,
+        op: str,
+        count: int,
+        *inputs: Operand,
+        name: str = "",
+        domain: str = "",
+        skip: Sequence[int] = (),
+        **attributes: Any,
+    ) -> list[Value]:
+        """Add a node with `count` outputs, less the optional ones at the indices in `skip`."""
+        path = self._unique(f"{self._path}/{name or op}")
+        outputs = tuple(None if i in skip else Value(f"{path}:{i}") for i in range(count))
+        values = [self.const(x) if isinstance(x, int | list) else x for x in inputs]
+        while values and values[-1] is None:
+            values.pop()
+        given = {key: value for key, value in attributes.items() if value is not None}
+        self._current.nodes.append(Node(path, op, domain, tuple(values), outputs, given))
+        return [output for output in outputs if output]
+
+    def const(self, data: Any, element: Element = "i64") -> Value:
+        key = f"{element}{data!r}".replace(" ", "")
+        if key not in self._initializers:
+            value = Value(self._unique(f"/const/{key if len(key) < 40 else element}"), element)
+            self._initializers[key] = value
+            self.graph.inline.append(Inline(value, data))
+        return self._initializers[key]
+
+    def stored(self, name: str, element: Element, shape: tuple[int, ...]) -> Value:
+        key = f"stored {name}"
+        if key not in self._initializers:
+            self._initializers[key] = Value(name, element, shape)
+            self.graph.stored.append(self._initializers[key])
+        return self._initializers[key]
+
+    def cast(self, value: Value, element: Element) -> Value:
+        return self("Cast", value, to=ONNX_TYPE[element])
+
+    def input(self, name: str, element: Element, shape: Shape) -> Value:
+        self.graph.inputs.append(Value(name, element, shape))
+        return self.graph.inputs[-1]
+
+    def output(self, value: Value, name: str, element: Element, shape: Shape) -> None:
+        """Make a node's result an output, with no node between: a copy would undo aliasing."""
+        value.name, value.element, value.shape = name, element, shape
+        self.graph.outputs.append(value)
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Name nodes under `name`, which starts again from the root if it begins with a slash."""
+        outer = self._path
+        self._path = (name if name.startswith("/") else f"{outer}/{name}").rstrip("/")
+        try:
+            yield
+        finally:
+            self._path = outer
+
+    @contextmanager
+    def at_top(self, name: str) -> Iterator[None]:
+        """Build in the main graph, ahead of any open branch, so that every layer can share it."""
+        inner, self._current = self._current, self.graph
+        try:
+            with self.scope(name):
+                yield
+        finally:
+            self._current = inner
+
+    def body(
+        self, name: str, build: Callable[..., Sequence[Value]], inputs: Sequence[Value] = ()
+    ) -> Graph:
+        """The branch of an If or the body of a Loop. `build` takes its inputs."""
+        outer = self._current
+        with self.scope(name):
+            body = self._current = Graph(self._unique(self._path), list(inputs))
+            for value in inputs:
+                value.name = self._unique(f"{self._path}/{value.name}")
+            body.outputs = list(build(*inputs))
+        self._current = outer
+        return body
+
+    def finish(self) -> Graph:
+        self.graph.prune()
+        return self.graph
+
+    def _unique(self, name: str) -> str:
+        self._names[name] += 1
+        count = self._names[name]
+        return name if count == 1 else self._unique(f"{name}_{count}")

@@ -1,0 +1,93 @@
+"""`attnc.json`: what a model folder says about itself."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from attnc.options import DType, Io, Logits, Provider, Quant
+
+FILE = "attnc.json"
+FORMAT = 1
+
+
+class Requires(TypedDict):
+    """The oldest releases that run the model. `genai` is None if no genai config was written."""
+
+    onnxruntime: str
+    genai: str | None
+
+
+class CacheEntry(TypedDict):
+    """One layer's key and value caches, each [batch, kv_heads, length, head_dim].
+
+    A fixed buffer has `slots` rows, or as many as the longest sequence if that is fewer. A query
+    of a `ring` layer needs the last `reach` positions, its own included.
+    """
+
+    layer: int
+    kv_heads: int
+    head_dim: int
+    slots: int
+    ring: bool
+    reach: int
+
+
+class MediaEntry(TypedDict):
+    """Placeholder ids and the widths of the media graphs' inputs. Audio may be absent."""
+
+    hidden: int
+    image_token: int
+    patch_width: int
+    audio_token: int | None
+    samples_per_token: int | None
+
+
+class Contract(TypedDict):
+    """What a driver must know. A step may not split a run of `block_tokens` or the `prefix`."""
+
+    provider: Provider
+    dtype: DType
+    quant: Quant
+    io: Io
+    logits: Logits
+    capacity: int
+    vocab: int
+    fixed_buffers: bool
+    caches: list[CacheEntry]
+    windows: list[int]
+    block_tokens: list[list[int]]
+    prefix: int
+    media: MediaEntry | None
+    scores: list[str]
+
+
+class Tokens(TypedDict):
+    bos: int | None
+    pad: int
+    stop: list[int]
+
+
+class Weights(TypedDict):
+    """The checkpoint's hub id or folder, and a digest of all that decided the data file's bytes."""
+
+    location: str
+    revision: str | None
+    fingerprint: str
+
+
+class Manifest(TypedDict):
+    """`aliases` maps each output that must be bound to an input's buffer to that input.
+
+    `files` lists what attnc wrote into the folder: it replaces those and no others.
+    """
+
+    format: int
+    attnc: str
+    requires: Requires
+    contract: Contract
+    aliases: dict[str, str]
+    tokens: Tokens
+    weights: Weights | None
+    limits: list[str]
+    files: list[str]
+    plan: dict[str, Any]

@@ -1,0 +1,1 @@
+"""Syntax trees to a checked model: attention groups, masks and a tensor program."""

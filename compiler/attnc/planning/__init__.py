@@ -1,0 +1,1 @@
+"""A checked model and a target to a plan: every decision, and why the alternatives lost."""

@@ -1,0 +1,1 @@
+"""Running compiled models. No other package imports onnxruntime or genai."""

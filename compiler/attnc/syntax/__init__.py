@@ -1,0 +1,1 @@
+"""Spec text to a syntax tree with spans, and back."""

@@ -1,0 +1,1 @@
+"""What each ONNX Runtime and genai release can do. No other package compares versions."""

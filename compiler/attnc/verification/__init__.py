@@ -1,0 +1,1 @@
+"""Comparing a compiled model's logits with an independent reference."""
