@@ -11,17 +11,20 @@ from attnc._version import __version__
 if TYPE_CHECKING:
     from attnc.diagnostics import AttncError, Diagnostic
     from attnc.options import Options
+    from attnc.runtime.driver import Driver
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
 _HOMES = {
     "AttncError": "diagnostics",
     "Diagnostic": "diagnostics",
+    "Driver": "runtime.driver",
     "Options": "options",
 }
 
 __all__ = [
     "AttncError",
     "Diagnostic",
+    "Driver",
     "Options",
     "__version__",
 ]

@@ -1,0 +1,112 @@
+"""Tensors that stay where they are, and ONNX Runtime sessions that run on them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnc.options import DType, Provider
+from attnc.runtime.libraries import onnxruntime, reporting
+from attnc.runtime.session import Array, Floats
+
+# NumPy has no bf16, so such a buffer holds plain 16-bit words and is bound by its ONNX type.
+_STORED_AS = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}
+_ONNX_TYPE = {"f32": 1, "f16": 10, "bf16": 16}
+_PROVIDER_NAME = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """The memory of the `OrtValue` `value`, seen as `shape` and `dtype`."""
+
+    value: Any
+    shape: tuple[int, ...]
+    dtype: DType
+    device: Provider
+
+    @staticmethod
+    def holding(array: Array, dtype: DType, device: Provider) -> Buffer:
+        value = onnxruntime().OrtValue.ortvalue_from_numpy(array, device, 0)
+        return Buffer(value, array.shape, dtype, device)
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: DType, device: Provider) -> Buffer:
+        return Buffer.holding(np.zeros(shape, _STORED_AS[dtype]), dtype, device)
+
+    @staticmethod
+    def unfilled(shape: tuple[int, ...], dtype: DType, device: Provider) -> Buffer:
+        allocate = onnxruntime().OrtValue.ortvalue_from_shape_and_type
+        return Buffer(allocate(shape, _STORED_AS[dtype], device, 0), shape, dtype, device)
+
+    def bind_as_input(self, binding: Any, name: str) -> None:
+        binding.bind_input(name, *self._description())
+
+    def bind_as_output(self, binding: Any, name: str) -> None:
+        binding.bind_output(name, *self._description())
+
+    def _description(self) -> tuple[Any, ...]:
+        # ONNX Runtime refuses a null address even for a tensor with no elements.
+        address = self.value.data_ptr() if math.prod(self.shape) else _NOWHERE.ctypes.data
+        return self.device, 0, _ONNX_TYPE[self.dtype], self.shape, address
+
+
+_NOWHERE = np.zeros(1, np.float32)
+
+
+class LoadedGraph:
+    """One ONNX file on one provider."""
+
+    def __init__(self, file: Path, provider: Provider, options: Any, hint: str) -> None:
+        with reporting(f"ONNX Runtime {onnxruntime().__version__} cannot load {file}", hint):
+            self.session = onnxruntime().InferenceSession(
+                str(file), options, providers=[_PROVIDER_NAME[provider]]
+            )
+        self.session.disable_fallback()
+        self.inputs: dict[str, list[Any]] = {i.name: i.shape for i in self.session.get_inputs()}
+
+    def run(
+        self,
+        inputs: Mapping[str, Array | Buffer],
+        wanted: Sequence[str],
+        into: Mapping[str, Buffer] | None = None,
+    ) -> list[Any]:
+        """The `wanted` outputs as host `OrtValue`s. Inputs that the graph lacks are left out."""
+        with reporting("the model refused the step"):
+            binding = self.session.io_binding()
+            for name in self.inputs:
+                tensor = inputs[name]
+                if isinstance(tensor, Buffer):
+                    tensor.bind_as_input(binding, name)
+                else:
+                    binding.bind_cpu_input(name, tensor)
+            for name in wanted:
+                binding.bind_output(name, "cpu")
+            for name, buffer in (into or {}).items():
+                buffer.bind_as_output(binding, name)
+            self.session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            outputs = binding.get_outputs()
+            return [outputs[index] for index in range(len(wanted))]
+
+
+def session_options(threads: int | None) -> Any:
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = _FATAL_ONLY  # a failure is raised, so it need not be logged too
+    return options
+
+
+def as_floats(value: Any) -> Floats:
+    """A copy of a host `OrtValue`."""
+    if value.data_type() != "tensor(bfloat16)":
+        return np.array(value.numpy(), np.float32)
+    raw = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+    words = np.frombuffer(raw, np.uint16).astype(np.uint32) << 16
+    return words.view(np.float32).reshape(value.shape())

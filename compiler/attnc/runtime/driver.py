@@ -1,0 +1,188 @@
+"""Runs a model folder on plain onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnc import manifest
+from attnc.diagnostics import did_you_mean, error
+from attnc.options import StrPath
+from attnc.runtime import binding
+from attnc.runtime.binding import Buffer, LoadedGraph
+from attnc.runtime.caches import FixedCaches, GrowingCaches, present_name
+from attnc.runtime.ledger import Ledger, rules_of
+from attnc.runtime.media import PIXELS, SAMPLES, checked_media
+from attnc.runtime.session import Array, Floats, MediaInputs, Rows, chosen_length, chosen_provider
+
+
+class Driver:
+    """A compiled model and the cache of one batch of sequences, on plain onnxruntime.
+
+    ```python
+    driver = attnc.Driver("build/model")
+    logits = driver.step([[1, 2, 3]])
+    logits = driver.step([[int(logits[0].argmax())]])
+    ```
+
+    `max_length` is the most tokens in a row, by default the model's capacity. `provider` is `cpu`
+    or `cuda`, by default the one compiled for. `session_options` is an
+    `onnxruntime.SessionOptions` for the decoder, used as it is. Every refusal is an `AttncError`.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath,
+        *,
+        batch: int = 1,
+        max_length: int | str | None = None,
+        provider: str | None = None,
+        threads: int | None = None,
+        session_options: Any = None,
+    ) -> None:
+        self._folder = Path(folder)
+        self._manifest = manifest.read(self._folder)
+        self._contract = contract = self._manifest["contract"]
+        require_weights(self._folder, self._manifest)
+        self._provider = chosen_provider(provider, contract["provider"])
+        self._threads = threads
+        self._rules = rules_of(
+            contract,
+            chosen_length(max_length, contract["capacity"]),
+            wrapped_rewinds=not _compacts(self._manifest),
+        )
+        self._decoder = self._load("model.onnx", session_options)
+        self._media_graphs: dict[str, LoadedGraph] = {}
+        self._outputs: dict[str, Floats] = {}
+        self._start(batch)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """How many tokens each row holds."""
+        return self._ledger.lengths
+
+    @property
+    def caches(self) -> dict[str, Any]:
+        """The `onnxruntime.OrtValue` behind each `past_key_values` input."""
+        return {name: buffer.value for name, buffer in self._caches.past.items()}
+
+    @property
+    def session(self) -> Any:
+        """The decoder's `onnxruntime.InferenceSession`."""
+        return self._decoder.session
+
+    def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
+        """Append one or more tokens to each row. Gives [batch, vocab]: each last token's logits.
+
+        `media` holds `pixel_values` with `pixel_position_ids`, `audio_embeds`, or all three, for
+        this step's placeholder tokens in row order. A refused step changes nothing.
+        """
+        step = self._ledger.checked(rows)
+        given = checked_media(media, step, self._contract["media"])
+        counts = [len(row) for row in step]
+        width = max(counts)
+        pad = self._manifest["tokens"]["pad"]
+        ids = np.array([row + [pad] * (width - len(row)) for row in step], np.int64)
+        mask = self._caches.mask(self.lengths, counts)
+        inputs: dict[str, Array | Buffer] = {
+            "input_ids": ids,
+            "attention_mask": mask,
+            **self._positions(counts),
+            **self._embedded(ids, given),
+            **self._caches.past,
+        }
+        present = self._caches.present(width)
+        names = ["logits", *self._contract["scores"]]
+
+        self._ledger.begin(width)
+        values = self._decoder.run(inputs, names, {present_name(n): b for n, b in present.items()})
+        self._caches.keep(present, mask)
+        self._ledger.finish(step)
+
+        self._outputs = dict(zip(names, map(binding.as_floats, values), strict=True))
+        last = np.array(counts) - 1 if self._contract["logits"] == "all" else 0
+        return np.asarray(self._outputs["logits"][np.arange(len(step)), last])
+
+    def output(self, name: str) -> Floats:
+        """The last step's whole `logits` or `scores.N` output, padding included."""
+        if name not in self._outputs:
+            known = f"it gave {', '.join(self._outputs)}" if self._outputs else "run a step first"
+            hint = did_you_mean(name, self._outputs) or known
+            raise error(f"the last step gave no output `{name}`", hint=hint)
+        return self._outputs[name]
+
+    def rewind(self, length: int | Sequence[int]) -> None:
+        """Keep the first `length` tokens of every row, or a list's length for each row.
+
+        Refused if a ring has dropped keys that the next token needs, or if it would cut a block.
+        """
+        self._ledger.rewind(length)
+        self._caches.cut(self.lengths)
+
+    def reset(self, batch: int | None = None) -> None:
+        """Start again with new, empty caches, and with another number of rows if one is given."""
+        self._start(len(self.lengths) if batch is None else batch)
+
+    def _start(self, batch: int) -> None:
+        ledger = Ledger(self._rules, batch)
+        self._caches: FixedCaches | GrowingCaches
+        if self._contract["fixed_buffers"]:
+            self._caches = FixedCaches(
+                self._contract, self._decoder.inputs, batch, self._rules.max_length, self._provider
+            )
+        else:
+            self._caches = GrowingCaches(self._contract, batch, self._provider)
+        self._ledger = ledger
+        self._outputs = {}
+
+    def _load(self, name: str, options: Any = None) -> LoadedGraph:
+        oldest = self._manifest["requires"]["onnxruntime"]
+        hint = f"it needs ONNX Runtime {oldest} or later, on {self._contract['provider']}"
+        options = options or binding.session_options(self._threads)
+        return LoadedGraph(self._folder / name, self._provider, options, hint)
+
+    def _positions(self, counts: Sequence[int]) -> dict[str, Array]:
+        """The inputs that `--io explicit` has in place of the mask."""
+        starts = np.array(self.lengths, np.int64)
+        return {
+            "write_indices": starts,
+            "nonpad_kv_seqlen": starts + counts,
+            "position_ids": starts[:, None] + np.arange(max(counts)),
+        }
+
+    def _embedded(self, ids: Array, media: MediaInputs) -> dict[str, Buffer]:
+        entry = self._contract["media"]
+        if entry is None:
+            return {}
+        hidden, dtype = entry["hidden"], self._contract["dtype"]
+        inputs: dict[str, Array | Buffer] = {"input_ids": ids}
+        for file, source, features in (
+            ("vision.onnx", PIXELS, "image_features"),
+            ("audio.onnx", SAMPLES, "audio_features"),
+        ):
+            inputs[features] = Buffer.zeros((0, hidden), dtype, "cpu")
+            if source in media:
+                [value] = self._media_graph(file).run(media, [features])
+                inputs[features] = Buffer(value, (value.shape()[-2], hidden), dtype, "cpu")
+        [value] = self._media_graph("embedding.onnx").run(inputs, ["inputs_embeds"])
+        return {"inputs_embeds": Buffer(value, (*ids.shape, hidden), dtype, "cpu")}
+
+    def _media_graph(self, name: str) -> LoadedGraph:
+        if name not in self._media_graphs:
+            self._media_graphs[name] = self._load(name)
+        return self._media_graphs[name]
+
+
+def require_weights(folder: Path, described: manifest.Manifest) -> None:
+    if described["weights"] is None:
+        raise error(
+            f"{folder} holds a graph without weights", hint="compile it without `--no-weights`"
+        )
+
+
+def _compacts(described: manifest.Manifest) -> bool:
+    """GroupQueryAttention moves the rows of a short buffer, where a ring leaves them in place."""
+    return any(group["form"] == "gqa" for group in described["plan"]["groups"])

@@ -1,0 +1,197 @@
+"""Any genai model folder behind the driver's interface, steered clear of genai's traps."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnc import manifest
+from attnc.diagnostics import error
+from attnc.options import StrPath
+from attnc.runtime.driver import require_weights
+from attnc.runtime.ledger import Ledger, Ring, Rules, rules_of
+from attnc.runtime.libraries import genai, reporting
+from attnc.runtime.media import PIXELS, SAMPLES, checked_media, real_patches
+from attnc.runtime.session import Floats, MediaInputs, Rows, chosen_length, chosen_provider
+from attnc.textfiles import read_json
+
+CONFIG = "genai_config.json"
+_USE_THE_DRIVER = "use `attnc.Driver`, which can"
+_GREEDY = {"do_sample": False, "num_beams": 1, "min_length": 0, "repetition_penalty": 1.0}
+
+
+class GenaiSession:
+    """Stock onnxruntime-genai, with the tokens chosen by the caller. See `Driver`.
+
+    Every step ends by fetching its logits. Otherwise genai would leave the last token unrun, and
+    the next append would skip it. `session_options` go into the config's entry of that name.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath,
+        *,
+        batch: int = 1,
+        max_length: int | str | None = None,
+        provider: str | None = None,
+        threads: int | None = None,
+        session_options: dict[str, Any] | None = None,
+    ) -> None:
+        folder = Path(folder)
+        described = manifest.read(folder) if (folder / manifest.FILE).exists() else None
+        self.config = read_config(folder)
+        model = self.config["model"]
+        self.pad: int = model.get("pad_token_id", 0)
+        self.stop = frozenset(np.atleast_1d(model.get("eos_token_id", [])).tolist())
+        self.max_length = chosen_length(max_length, model["context_length"])
+        self._media = described["contract"]["media"] if described else None
+        hint = None
+        if described:
+            require_weights(folder, described)
+            self._rules = rules_of(described["contract"], self.max_length, wrapped_rewinds=False)
+            hint = "it needs onnxruntime {onnxruntime} and onnxruntime-genai {genai}, or later"
+            hint = hint.format_map(described["requires"])
+        else:
+            window = model["decoder"].get("sliding_window", {}).get("window_size")
+            rings = (Ring(window, self.max_length),) if window else ()
+            self._rules = Rules(model["vocab_size"], self.max_length, rings)
+
+        options = {"log_severity_level": 4} | ({"intra_op_num_threads": threads} if threads else {})
+        with reporting(f"onnxruntime-genai {genai().__version__} cannot load {folder}", hint):
+            config = genai().Config(str(folder))
+            if provider or described:
+                compiled_for = described["contract"]["provider"] if described else "cpu"
+                _set_provider(config, chosen_provider(provider, compiled_for))
+            overlay = {"session_options": options | (session_options or {})}
+            config.overlay(json.dumps({"model": {"decoder": overlay}}))
+            self.model = genai().Model(config)
+        self._generator: Any = None
+        self._start(batch)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self._ledger.lengths
+
+    def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
+        step = self._ledger.checked(rows)
+        given = checked_media(media, step, self._media)
+        self._check(step, given)
+        width = max(map(len, step))
+        self._ledger.begin(width)
+        self._failed = True  # genai counts the tokens before it runs them
+        with reporting("the model refused the step"):
+            generator = self._generator = self._generator or self._new_generator()
+            if given:
+                self._inputs = _named_tensors(step, given)  # genai borrows their memory
+                generator.set_inputs(self._inputs[0])
+            elif len(step) > 1 and self.lengths[0]:
+                self._force([row[0] for row in step])
+            else:
+                padded = [row + [self.pad] * (width - len(row)) for row in step]
+                generator.append_tokens(np.array(padded, np.int32))
+            logits = generator.get_logits()
+            if len(step) == 1 and step[0][-1] == self.pad:
+                logits = self.output("logits")  # genai took the last token for padding
+        self._failed = False
+        self._ledger.finish(step)
+        return np.array(logits[:, -1], np.float32)
+
+    def output(self, name: str) -> Floats:
+        if self._generator is None:
+            raise error(f"the last step gave no output `{name}`", hint="run a step first")
+        with reporting(f"the last step gave no output `{name}`"):
+            return np.array(self._generator.get_output(name), np.float32)
+
+    def rewind(self, length: int) -> None:
+        if length == 0:
+            self.reset()  # a used generator would not encode media again
+            return
+        if len(self.lengths) > 1:
+            raise error("onnxruntime-genai cannot rewind a batch", hint=_USE_THE_DRIVER)
+        # The ledger must refuse first: genai's own refusal comes after it has cut the sequence.
+        self._ledger.rewind(length)
+        with reporting("onnxruntime-genai refused the rewind"):
+            self._generator.rewind_to(length)
+
+    def reset(self, batch: int | None = None) -> None:
+        self._start(len(self.lengths) if batch is None else batch)
+
+    def _start(self, batch: int) -> None:
+        self._ledger = Ledger(self._rules, batch)
+        self._generator = None
+        self._failed = False
+
+    def _new_generator(self) -> Any:
+        params = genai().GeneratorParams(self.model)
+        batch = len(self.lengths)
+        params.set_search_options(max_length=self.max_length, batch_size=batch, **_GREEDY)
+        return genai().Generator(self.model, params)
+
+    def _force(self, tokens: list[int]) -> None:
+        """A batch can append only once, so its later tokens must be made to win the search."""
+        logits = np.zeros((len(tokens), 1, self._rules.vocab), np.float32)
+        logits[np.arange(len(tokens)), 0, tokens] = 1
+        self._generator.set_logits(logits)
+        self._generator.generate_next_token()
+
+    def _check(self, step: list[list[int]], media: MediaInputs) -> None:
+        started = self.lengths[0] > 0
+        if self._failed:
+            raise error("a step failed, and genai cannot undo it", hint="call `reset()`")
+        if media and started:
+            raise error(
+                "onnxruntime-genai encodes images and audio only in the first turn",
+                hint="send the whole conversation to a new generator, or use `attnc.Driver`",
+            )
+        if len(step) == 1:
+            return
+        if media:
+            raise error("onnxruntime-genai cannot batch images or audio", hint=_USE_THE_DRIVER)
+        if not started and any(self.pad in row for row in step):
+            raise error(
+                f"onnxruntime-genai cannot tell token {self.pad} in a batch from padding",
+                hint=_USE_THE_DRIVER,
+            )
+        if started and any(len(row) > 1 or row[0] in self.stop for row in step):
+            raise error(
+                "onnxruntime-genai cannot continue a batch with several tokens or a stop token",
+                hint=_USE_THE_DRIVER,
+            )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        explicit = (folder / manifest.FILE).is_file()
+        raise error(
+            f"{folder} has no {CONFIG}",
+            hint="genai cannot drive `--io explicit`: use `attnc.Driver`, or compile without it"
+            if explicit
+            else "name a folder that `attnc compile` or the genai model builder wrote",
+        )
+    config = read_json(folder / CONFIG)
+    model = config.get("model")
+    for key, kind in (("vocab_size", int), ("context_length", int), ("decoder", dict)):
+        if not isinstance(model, dict) or not isinstance(model.get(key), kind):
+            raise error(f"{folder / CONFIG} has no usable `model.{key}`")
+    return config
+
+
+def _set_provider(config: Any, provider: str) -> None:
+    config.clear_providers()
+    if provider != "cpu":
+        config.append_provider(provider)
+
+
+def _named_tensors(step: Rows, media: MediaInputs) -> tuple[Any, MediaInputs]:
+    arrays = {"input_ids": np.array(step, np.int32), **media}
+    if PIXELS in media:
+        arrays["num_image_tokens"] = real_patches(media).sum(axis=1, dtype=np.int64)
+    if SAMPLES in media:
+        arrays["audio_sizes"] = np.array([media[SAMPLES].shape[1]], np.int64)
+    tensors = genai().NamedTensors()
+    for name, array in arrays.items():
+        tensors[name] = array
+    return tensors, arrays

@@ -1,0 +1,63 @@
+"""The optional runtimes: importing them, and turning their failures into diagnostics."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from attnc.diagnostics import AttncError, error
+from attnc.runtime import telemetry as _telemetry  # noqa: F401
+
+_FAILED_NODE = re.compile(r"Name:'([^']*)' Status Message: ")
+
+
+def onnxruntime() -> Any:
+    return _library("onnxruntime")
+
+
+def genai() -> Any:
+    return _library("onnxruntime_genai")
+
+
+def has_cuda() -> bool:
+    """Whether ONNX Runtime has a CUDA provider, and that provider a device."""
+    ort = onnxruntime()
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
+        return False
+    try:
+        ort.OrtValue.ortvalue_from_shape_and_type([1], 1, "cuda", 0)
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def reporting(what: str, hint: str | None = None) -> Iterator[None]:
+    """Report a runtime's failure as `what`, with the name of the node that raised it."""
+    try:
+        yield
+    except AttncError:
+        raise
+    except Exception as failure:  # ONNX Runtime's exception types share no narrower base
+        text = str(failure).strip()
+        nodes = list(_FAILED_NODE.finditer(text))
+        if not nodes:
+            raise error(what, hint=hint, notes=[text]) from failure
+        innermost = nodes[-1]
+        cause = text[innermost.end() :]
+        raise error(f"{what}: {innermost[1]}", hint=hint, notes=[cause]) from failure
+
+
+def _library(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as failure:
+        name = module.replace("_", "-")
+        absent = isinstance(failure, ModuleNotFoundError) and failure.name == module
+        raise error(
+            f"{name} is not installed" if absent else f"{name} does not load: {failure}",
+            hint="install `attnc[cpu]`, or `attnc[cuda]` for a GPU",
+        ) from failure

@@ -1,0 +1,71 @@
+"""A step's images and audio, checked against its placeholder tokens."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from attnc.diagnostics import did_you_mean, error
+from attnc.manifest import MediaEntry
+from attnc.runtime.session import Array, MediaInputs, Rows
+
+PIXELS, PATCH_POSITIONS, SAMPLES = "pixel_values", "pixel_position_ids", "audio_embeds"
+_TYPES = {PIXELS: np.float32, PATCH_POSITIONS: np.int64, SAMPLES: np.float32}
+
+
+def real_patches(media: MediaInputs) -> Array:
+    """[images, patches]: false for padding."""
+    return np.asarray(media[PATCH_POSITIONS][..., 0] >= 0)
+
+
+def checked_media(
+    media: MediaInputs | None, step: Rows, entry: MediaEntry | None
+) -> dict[str, Array]:
+    """The media as the graphs take it, if there is one feature for each placeholder."""
+    for name in media or {}:
+        if name not in _TYPES:
+            known = did_you_mean(name, _TYPES) or f"the inputs are {', '.join(_TYPES)}"
+            raise error(f"unknown media input `{name}`", hint=known)
+    given = {k: np.ascontiguousarray(v, _TYPES[k]) for k, v in (media or {}).items()}
+    if entry is None:
+        if given:
+            raise error("this model was compiled for text alone, and takes no image or audio")
+        return {}
+    _check_count("image", _count_patches(given, entry), entry["image_token"], step)
+    _check_count("audio", _count_frames(given, entry), entry["audio_token"], step)
+    return given
+
+
+def _count_patches(media: MediaInputs, entry: MediaEntry) -> int:
+    if PIXELS not in media and PATCH_POSITIONS not in media:
+        return 0
+    pixels, positions = (np.shape(media.get(name, ())) for name in (PIXELS, PATCH_POSITIONS))
+    if pixels[2:] != (entry["patch_width"],) or positions != (*pixels[:2], 2):
+        raise error(
+            f"`{PIXELS}` has shape {list(pixels)} and `{PATCH_POSITIONS}` {list(positions)}",
+            hint=f"they must be [images, patches, {entry['patch_width']}] and [images, patches, 2]",
+        )
+    return int(real_patches(media).sum())
+
+
+def _count_frames(media: MediaInputs, entry: MediaEntry) -> int:
+    if SAMPLES not in media:
+        return 0
+    if entry["audio_token"] is None:
+        raise error("this model takes no audio")
+    shape = media[SAMPLES].shape
+    if shape[:1] != (1,) or shape[2:] != (entry["samples_per_token"],):
+        raise error(
+            f"`{SAMPLES}` has shape {list(shape)}",
+            hint=f"it must be [1, frames, {entry['samples_per_token']}]",
+        )
+    return int(shape[1])
+
+
+def _check_count(kind: str, features: int, token: int | None, step: Rows) -> None:
+    placeholders = sum(row.count(token) for row in step) if token is not None else 0
+    sampled = features == 0 and all(len(row) == 1 for row in step)
+    if placeholders != features and not sampled:
+        raise error(
+            f"the step has {placeholders} {kind} placeholders and {features} {kind} features",
+            hint=f"put token {token} once for each, in the step that carries the {kind}",
+        )

@@ -1,0 +1,53 @@
+"""What the plain driver and stock genai have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.diagnostics import error
+from attnc.options import PROVIDERS, Provider, choose, token_count
+from attnc.runtime.libraries import has_cuda
+
+Array = NDArray[Any]
+Floats = NDArray[np.float32]
+Rows = Sequence[Sequence[int]]
+MediaInputs = Mapping[str, Array]
+
+
+class Session(Protocol):
+    """A model and the cache of one batch of sequences. `Driver` documents the methods."""
+
+    @property
+    def lengths(self) -> tuple[int, ...]: ...
+
+    def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats: ...
+
+    def output(self, name: str) -> Floats: ...
+
+    def rewind(self, length: int) -> None: ...
+
+    def reset(self, batch: int | None = None) -> None: ...
+
+
+def chosen_provider(asked: str | None, compiled_for: str) -> Provider:
+    provider = choose("provider", asked or compiled_for, PROVIDERS)
+    if provider == "cuda" and not has_cuda():
+        raise error(
+            "this model is to run on CUDA, and ONNX Runtime finds no CUDA device",
+            hint="install `attnc[cuda]` on a machine with a GPU, or ask for the provider `cpu`",
+        )
+    return provider
+
+
+def chosen_length(asked: int | str | None, capacity: int) -> int:
+    length = capacity if asked is None else token_count("max_length", asked)
+    if length > capacity:
+        raise error(
+            f"max_length {length} is more than the model's capacity of {capacity}",
+            hint=f"compile it with `--capacity {length}`",
+        )
+    return length

@@ -1,0 +1,195 @@
+"""A spec's programs evaluated in NumPy: one whole sequence at a time, with no cache.
+
+It shares no code with emission, so the two agree only if both follow the language's rules.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attnc.meaning import program as ops
+from attnc.meaning.attention import Group, Layer, Rotation
+from attnc.meaning.model import Model
+from attnc.meaning.program import Program, Tensor, Weight
+from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
+from attnc.runtime.session import Array, MediaInputs
+from attnc.verification import numpy_masks
+
+_QUERIES_AT_ONCE = 256  # bounds the memory that scores take
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: (
+        x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    ),
+}
+_ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+
+
+@dataclass(frozen=True)
+class NumpyModel:
+    """`read` gives a checkpoint's tensor, as `open_checkpoint(folder, model).read` does."""
+
+    model: Model
+    read: Callable[[Weight], Array]
+
+    def __call__(
+        self, ids: Sequence[int], media: MediaInputs | None = None, at: Sequence[int] | None = None
+    ) -> Array:
+        """float64 logits for each token, or for those at the positions `at`."""
+        inputs = {"tokens": np.array(ids), "positions": np.arange(len(ids))}
+        run = _Run(self.read, inputs, self._features(media or {}))
+        return run.result(self.model.decoder, at)
+
+    def _features(self, media: MediaInputs) -> dict[int, Array]:
+        features, encoders = {}, self.model.media
+        if encoders and PIXELS in media:
+            real = real_patches(media)
+            x, y = media[PATCH_POSITIONS][real].T
+            inputs = {"pixels": media[PIXELS][real].astype(np.float64), "patch_x": x, "patch_y": y}
+            run = _Run(self.read, inputs, {})
+            features[encoders.image.token] = run.result(encoders.image.program)
+        if encoders and encoders.audio and SAMPLES in media:
+            run = _Run(self.read, {"samples": media[SAMPLES][0].astype(np.float64)}, {})
+            features[encoders.audio.token] = run.result(encoders.audio.program)
+        return features
+
+
+class _Run:
+    def __init__(
+        self,
+        read: Callable[[Weight], Array],
+        inputs: Mapping[str, Array],
+        features: Mapping[int, Array],
+    ) -> None:
+        self.read, self.inputs, self.features = read, inputs, features
+        self.keys_and_values: dict[int, tuple[Array, Array]] = {}
+
+    def result(self, program: Program, at: Sequence[int] | None = None) -> Array:
+        last_use = {operand: tensor for tensor in program.tensors for operand in tensor.inputs}
+        # Unwanted rows are dropped before the head, whose result is as wide as the vocabulary.
+        tail = _row_wise_tail(program) if at is not None else set()
+        values: dict[Tensor, Array] = {}
+        for tensor in program.tensors:
+            operands = [
+                values[x][list(at or ())] if _enters(x, tensor, tail) else values[x]
+                for x in tensor.inputs
+            ]
+            values[tensor] = self.value(tensor, operands)
+            for operand in set(tensor.inputs):
+                if last_use[operand] is tensor:
+                    del values[operand]
+        result = values[program.result]
+        return result if at is None or tail else result[list(at)]
+
+    def value(self, tensor: Tensor, operands: Sequence[Array]) -> Array:
+        match tensor.op:
+            case ops.Input(name):
+                return self.inputs[name]
+            case ops.Lookup(table):
+                return self.read(table)[operands[0]].reshape(-1, tensor.width).astype(np.float64)
+            case ops.Linear(weight, bias, transposed):
+                matrix = self.read(weight) if transposed else self.read(weight).T
+                return np.asarray(_product(operands[0], matrix) + (self.read(bias) if bias else 0))
+            case ops.Norm() as norm:
+                return self.normalised(norm, operands[0])
+            case ops.Activation(name):
+                return _ACTIVATIONS[name](operands[0])
+            case ops.Elementwise(operator):
+                return np.asarray(_ARITHMETIC[operator](*operands))
+            case ops.Constant(value):
+                return np.array(self.read(value) if isinstance(value, Weight) else value, float)
+            case ops.Slice(start):
+                return operands[0][:, start : start + tensor.width]
+            case ops.Attend(layer):
+                return self.attended(layer, *operands)
+            case ops.WithMedia():
+                merged = operands[0].copy()
+                for token, features in self.features.items():
+                    merged[self.inputs["tokens"] == token] = features
+                return merged
+
+    def normalised(self, norm: ops.Norm, x: Array) -> Array:
+        runs = x.reshape(len(x), -1, norm.per)
+        if norm.kind == "layer":
+            runs = runs - runs.mean(axis=-1, keepdims=True)
+        runs = runs / np.sqrt((runs * runs).mean(axis=-1, keepdims=True) + norm.eps)
+        if norm.weight:
+            runs = runs * (norm.offset + self.read(norm.weight).astype(np.float64))
+        if norm.bias:
+            runs = runs + self.read(norm.bias)
+        return np.asarray(runs.reshape(x.shape))
+
+    def attended(self, layer: Layer, query: Array, *key_and_value: Array) -> Array:
+        group = layer.group
+        if key_and_value:
+            key, value = (_split(x, group.kv_heads) for x in key_and_value)
+            self.keys_and_values[layer.index] = rotated(key, group.rope), value
+        key, value = self.keys_and_values[layer.index if layer.lender is None else layer.lender]
+        query = rotated(_split(query, group.heads), group.rope)
+        output = attention(group, self.inputs["tokens"].tolist(), query, key, value)
+        return output.transpose(1, 0, 2).reshape(-1, group.heads * group.head_dim)
+
+
+def attention(group: Group, tokens: Sequence[int], query: Array, key: Array, value: Array) -> Array:
+    """[heads, tokens, head_dim] from rotated operands of that layout. Seeing no key gives zeros."""
+    key, value = (np.repeat(x, group.heads // group.kv_heads, axis=0) for x in (key, value))
+    parts = []
+    for start in range(0, len(tokens), _QUERIES_AT_ONCE):
+        rows = range(start, min(start + _QUERIES_AT_ONCE, len(tokens)))
+        scores = query[:, start : rows.stop] @ key.transpose(0, 2, 1) * group.scale
+        if group.softcap is not None:
+            scores = group.softcap * np.tanh(scores / group.softcap)
+        if group.bias is not None:
+            scores = scores + numpy_masks.bias(group.bias, tokens, group.heads, rows)
+        seen = numpy_masks.visible(group.mask, tokens, group.heads, rows)
+        scores = np.where(seen, scores, -np.inf)
+        largest = scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores - np.where(np.isneginf(largest), 0, largest))
+        total = weights.sum(axis=-1, keepdims=True)
+        parts.append(weights / np.where(total == 0, 1, total) @ value)
+    return np.concatenate(parts, axis=1)
+
+
+def rotated(x: Array, rope: Rotation | None) -> Array:
+    if rope is None:
+        return x
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
+    turn = rope.scale * np.exp(1j * np.outer(np.arange(x.shape[1]), rope.frequencies))
+    turned = (x[..., first] + 1j * x[..., second]) * turn
+    result = x.copy()
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
+def _split(x: Array, heads: int) -> Array:
+    return x.reshape(len(x), heads, -1).transpose(1, 0, 2)
+
+
+def _product(x: Array, matrix: Array) -> Array:
+    """In column blocks, so that a large matrix is never widened to float64 whole."""
+    starts = range(0, matrix.shape[1], 8192)
+    return np.hstack([x @ matrix[:, start : start + 8192].astype(np.float64) for start in starts])
+
+
+def _row_wise_tail(program: Program) -> set[Tensor]:
+    """The tensors made after the last one that depends on which rows there are."""
+    tail = set()
+    for tensor in reversed(program.tensors):
+        if isinstance(tensor.op, ops.Attend | ops.WithMedia | ops.Input):
+            break
+        tail.add(tensor)
+    return tail
+
+
+def _enters(operand: Tensor, user: Tensor, tail: set[Tensor]) -> bool:
+    return user in tail and operand not in tail and not isinstance(operand.op, ops.Constant)

@@ -1,0 +1,198 @@
+"""The sequences of steps that expose a wrong cache, sized for one model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attnc.manifest import Manifest, MediaEntry
+from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES
+from attnc.runtime.session import MediaInputs
+
+_STAND_IN_WINDOW = 8  # sizes the steps of a model that has no window
+_PATCH_GRID = 4  # small enough for any table of patch positions
+
+
+@dataclass(frozen=True)
+class Step:
+    """Tokens for each row, sent after rewinding to `rewind` tokens if that is set."""
+
+    rows: tuple[tuple[int, ...], ...]
+    media: MediaInputs | None = None
+    rewind: int | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """At most one step carries media. `needs_driver` marks what stock genai cannot send."""
+
+    name: str
+    steps: tuple[Step, ...]
+    needs_driver: bool = False
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What scenarios must know of a model.
+
+    Text avoids the `reserved` ids, and is cut from `corpus` if there is one. `long` is the least
+    length of the long prompt. `batch_turns` says that a batch can take several tokens twice.
+    """
+
+    vocab: int
+    capacity: int
+    windows: tuple[int, ...] = ()
+    reserved: frozenset[int] = frozenset()
+    bos: int | None = None
+    block_tokens: tuple[int, ...] = ()
+    prefix: int = 0
+    media: MediaEntry | None = None
+    corpus: tuple[int, ...] = ()
+    long: int = 0
+    batch_turns: bool = True
+
+
+def subject_of(manifest: Manifest) -> Subject:
+    contract, tokens = manifest["contract"], manifest["tokens"]
+    media = contract["media"]
+    in_blocks = {token for block in contract["block_tokens"] for token in block}
+    placeholders = {media["image_token"], media["audio_token"]} if media else set()
+    reserved = frozenset({tokens["pad"], *tokens["stop"], *in_blocks, *placeholders})
+    return Subject(
+        vocab=contract["vocab"],
+        capacity=contract["capacity"],
+        windows=tuple(contract["windows"]),
+        reserved=frozenset(token for token in reserved if token is not None),
+        bos=None if tokens["bos"] in reserved else tokens["bos"],
+        block_tokens=tuple(
+            block[0] for block in contract["block_tokens"] if not placeholders & set(block)
+        ),
+        prefix=contract["prefix"],
+        media=media,
+        batch_turns=all(group["form"] != "gqa" for group in manifest["plan"]["groups"]),
+    )
+
+
+def scenarios(subject: Subject, seed: int = 0) -> list[Scenario]:
+    """Every scenario that applies to the model, shortened where its capacity demands."""
+    writer = _Writer(subject, np.random.default_rng(seed))
+    found = (*writer.single_rows(), *writer.batches(), *writer.blocks())
+    return [scenario for scenario in found if scenario.steps]
+
+
+class _Writer:
+    def __init__(self, subject: Subject, random: np.random.Generator) -> None:
+        self.subject, self.random = subject, random
+        self.windows = sorted({w for w in subject.windows if w < subject.capacity})
+        self.windows = self.windows or [min(_STAND_IN_WINDOW, subject.capacity)]
+        self.window = self.windows[-1]
+        self.long = min(max(3 * self.window + 5, subject.long), max(subject.capacity - 3, 1))
+        pool = np.array(subject.corpus) if subject.corpus else np.arange(subject.vocab)
+        self.pool = pool[~np.isin(pool, list(subject.reserved)) & (pool < subject.vocab)]
+        # Most scenarios are cuts of one text, so that one run of the reference serves them all.
+        longest = max(self.long, 4 * self.window, subject.prefix) + 3 * self.window + 32
+        self.text = self.opening(min(longest, subject.capacity))
+
+    def single_rows(self) -> Iterator[Scenario]:
+        w = self.window
+        yield Scenario("prompt", self.cut([min(w + 4, 24)]))
+        yield Scenario("long prompt", self.cut([self.long, 1, 1, 1]))
+        for each in self.windows:
+            label = f" of {each}" if len(self.windows) > 1 else ""
+            decode = [max(each - 5, 1)] + [1] * 26
+            yield Scenario(f"decode past the window{label}", self.cut(decode))
+            edges = (self.cut([n, 1, 1], rewind=0) for n in (max(each - 1, 1), each, each + 1))
+            yield Scenario(f"lengths around the window{label}", sum(edges, ()))
+        yield Scenario("chunks", self.cut([3, 1, 2, w, w + 1, 2 * w, 1]))
+        yield Scenario("long second turn", self.cut([5, 1, 1, self.long, 1, 1, 3, 1]))
+        yield Scenario("rewind", self.rewinding())
+
+    def rewinding(self) -> tuple[Step, ...]:
+        """It goes back before any ring wraps, which is as far as every runtime allows."""
+        kept = max(self.subject.prefix, min(self.windows[0] // 2, 4), 1)
+        dropped = min(self.windows[0] - kept, 4) if self.subject.windows else 4
+        if dropped < 1 or kept + dropped > self.subject.capacity:
+            return ()
+        rest = self.cut([kept, 2, 1, self.window + 1, 1])[1:]
+        first = Step((self.text[:kept] + self.words(dropped),))
+        return (first, Step(rest[0].rows, rewind=kept), *rest[1:])
+
+    def batches(self) -> Iterator[Scenario]:
+        w, least = self.window, max(self.subject.prefix, 1)
+        room = self.subject.capacity - 4
+        if room < least:
+            return
+        lengths = [max(min(n, room), least) for n in (w - 1, 2 * w + 3, 3)]
+        prompts = Step(
+            (self.opening(lengths[0]), self.text[: lengths[1]], self.opening(lengths[2]))
+        )
+        decode = [
+            Step((self.words(1), (self.text[lengths[1] + i],), self.words(1))) for i in range(4)
+        ]
+        yield Scenario("padded batch", (prompts, *decode))
+
+        turns = [(least + 4, least + 1), (1, w + 3), (w + 1, 2), (1, 1)]
+        if self.subject.batch_turns and sum(map(max, turns)) <= self.subject.capacity:
+            steps = tuple(Step(tuple(map(self.words, counts))) for counts in turns)
+            yield Scenario("rows at different speeds", steps, needs_driver=True)
+
+    def blocks(self) -> Iterator[Scenario]:
+        media = self.subject.media
+        lead = max(self.subject.prefix, 3)
+        size = min(self.window + 4, self.subject.capacity - lead - 22)
+        if size < 2:
+            return
+        tokens = (*self.subject.block_tokens, *([media["image_token"]] if media else []))
+        for token in tokens:
+            pictures = media is not None and token == media["image_token"]
+            noun, which = ("image", "") if pictures else ("block", f" of token {token}")
+            pair = (token,) * 5 + self.words(1) + (token,) * size + self.words(3)
+            first = Step((self.opening(lead) + pair,), self.images(5, size) if pictures else None)
+            yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(4)))
+            turn = self.words(2) + (token,) * size + self.words(2)
+            second = Step((turn,), self.images(size) if pictures else None)
+            steps = (Step((self.opening(lead + 6),)), *self.decode(2), second, *self.decode(4))
+            yield Scenario(f"{noun}{which} in a second turn", steps, needs_driver=pictures)
+        if media and media["audio_token"] is not None:
+            frames = min(size, 24)
+            ids = self.opening(lead) + (media["audio_token"],) * frames + self.words(2)
+            samples = self.random.normal(0, 0.3, (1, frames, media["samples_per_token"] or 0))
+            clip = Step((ids,), {SAMPLES: samples.astype(np.float32)})
+            yield Scenario("audio", (clip, *self.decode(4)))
+
+    def cut(self, sizes: Sequence[int], rewind: int | None = None) -> tuple[Step, ...]:
+        """The shared text in steps of these sizes, for as long as it lasts."""
+        steps: list[Step] = []
+        start = 0
+        for size in (max(sizes[0], self.subject.prefix), *sizes[1:]):
+            if part := self.text[start : start + size]:
+                steps.append(Step((part,), rewind=None if steps else rewind))
+            start += size
+        return tuple(steps)
+
+    def decode(self, count: int) -> tuple[Step, ...]:
+        return tuple(Step((self.words(1),)) for _ in range(count))
+
+    def opening(self, count: int) -> tuple[int, ...]:
+        # Trained models attend strongly to their first token, so a window's edge shows best there.
+        bos = () if self.subject.bos is None else (self.subject.bos,)
+        return (bos + self.words(count))[:count]
+
+    def words(self, count: int) -> tuple[int, ...]:
+        if not self.subject.corpus:
+            return tuple(self.random.choice(self.pool, count).tolist())
+        start = int(self.random.integers(len(self.pool)))
+        return tuple(self.pool.take(range(start, start + count), mode="wrap").tolist())
+
+    def images(self, *sizes: int) -> MediaInputs:
+        assert self.subject.media
+        shape = (len(sizes), max(sizes) + 1)
+        real = np.arange(shape[1]) < np.array(sizes)[:, None]
+        pixels = self.random.random((*shape, self.subject.media["patch_width"]), np.float32)
+        positions = self.random.integers(_PATCH_GRID, size=(*shape, 2))
+        return {
+            PIXELS: pixels * real[..., None],
+            PATCH_POSITIONS: np.where(real[..., None], positions, -1),
+        }
