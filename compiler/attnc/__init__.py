@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 from attnc._version import __version__
 
 if TYPE_CHECKING:
+    from attnc.commands.compile import Compiled, compile, compile_all
     from attnc.diagnostics import AttncError, Diagnostic
     from attnc.options import Options
     from attnc.runtime.driver import Driver
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
 _HOMES = {
+    "Compiled": "commands.compile",
+    "compile": "commands.compile",
+    "compile_all": "commands.compile",
     "AttncError": "diagnostics",
     "Diagnostic": "diagnostics",
     "Driver": "runtime.driver",
@@ -23,10 +27,13 @@ _HOMES = {
 
 __all__ = [
     "AttncError",
+    "Compiled",
     "Diagnostic",
     "Driver",
     "Options",
     "__version__",
+    "compile",
+    "compile_all",
 ]
 
 

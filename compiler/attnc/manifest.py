@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+import re
+from pathlib import Path
+from typing import Any, TypedDict, cast
 
-from attnc.options import DType, Io, Logits, Provider, Quant
+from attnc.diagnostics import error
+from attnc.options import DType, Io, Logits, Provider, Quant, StrPath
+from attnc.textfiles import read_json
 
 FILE = "attnc.json"
 FORMAT = 1
@@ -91,3 +95,37 @@ class Manifest(TypedDict):
     limits: list[str]
     files: list[str]
     plan: dict[str, Any]
+
+
+def read(folder: StrPath) -> Manifest:
+    """The manifest of a compiled folder."""
+    path = Path(folder) / FILE
+    if not path.is_file():
+        raise error(
+            f"{folder} is not a compiled model: it has no {FILE}", hint="run `attnc compile`"
+        )
+    data = read_json(path)
+    if type(data.get("format")) is int and data["format"] > FORMAT:
+        raise error(
+            f"{path} has format {data['format']}, and this attnc reads format {FORMAT}",
+            hint="upgrade attnc",
+        )
+    if not _whole(data):
+        raise error(f"{path} is not a manifest that attnc wrote", hint="compile into a new folder")
+    return cast(Manifest, data)
+
+
+def _whole(data: dict[str, Any]) -> bool:
+    def has(value: object, keys: frozenset[str]) -> bool:
+        return isinstance(value, dict) and keys <= value.keys()
+
+    return (
+        has(data, Manifest.__required_keys__)
+        and has(data["contract"], Contract.__required_keys__)
+        and has(data["tokens"], Tokens.__required_keys__)
+        and has(data["requires"], Requires.__required_keys__)
+        and (data["weights"] is None or has(data["weights"], Weights.__required_keys__))
+        and isinstance(data["files"], list)
+        # A compile removes these files, so a name must not lead out of the folder.
+        and all(isinstance(n, str) and re.fullmatch(r"\w[\w.-]{0,99}", n) for n in data["files"])
+    )

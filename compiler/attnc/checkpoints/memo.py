@@ -1,0 +1,32 @@
+"""Remembers answers that are slow to find. Losing one costs time and changes no result."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def recall(key: str) -> list[str] | None:
+    with suppress(OSError, ValueError, RuntimeError):
+        answer = json.loads(_file(key).read_bytes())
+        if isinstance(answer, list) and answer and all(isinstance(x, str) for x in answer):
+            return answer
+    return None
+
+
+def remember(key: str, answer: list[str]) -> None:
+    with suppress(OSError, RuntimeError):  # a home folder may be read-only, or unknown
+        file = _file(key)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
+            json.dump(answer, draft)
+        Path(draft.name).replace(file)
+
+
+def _file(key: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "attnc" / hashlib.sha256(key.encode()).hexdigest()

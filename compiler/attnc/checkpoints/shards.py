@@ -1,0 +1,173 @@
+"""Reads safetensors files in blocks.
+
+The safetensors library maps whole files and converts whole tensors, so the memory it uses follows
+the largest tensor. The format is only a JSON header and raw bytes, and is read here directly.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.diagnostics import AttncError, error
+from attnc.textfiles import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FLOATS: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+NO_PICKLES = "attnc never loads a pickle, which can run code; convert the checkpoint to safetensors"
+
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_FETCH_AGAIN = "download or copy the file again"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as its file names it. `start` and `end` count from the start of the file."""
+
+    name: str
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
+        """Rows `first` up to `last` of the tensor seen as `count` rows, in its own element type."""
+        dtype, width = FLOATS[self.dtype], math.prod(self.shape) // count
+        with self.file.open("rb", buffering=0) as file:
+            if not transposed:
+                block = np.empty((last - first, width), dtype)
+                self._fill(file, first * width * dtype.itemsize, block)
+                return block
+            block = np.empty((width, last - first), dtype)
+            for index, line in enumerate([block] if last - first == count else block):
+                self._fill(file, (index * count + first) * dtype.itemsize, line)
+            return np.ascontiguousarray(block.T)
+
+    def _fill(self, file: BinaryIO, offset: int, block: NDArray[Any]) -> None:
+        file.seek(self.start + offset)
+        rest = block.reshape(-1).view(np.uint8).data
+        while rest:
+            if not (count := file.readinto(rest)):  # type: ignore[attr-defined]
+                raise error(f"{self.file} became shorter while it was read", hint="compile again")
+            rest = rest[count:]
+
+
+def shard_map(index: Path) -> dict[str, str]:
+    """Each tensor's file. The names are checked to stay in the index's folder."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise error(f"{index} has no `weight_map` from tensors to files", hint=_FETCH_AGAIN)
+    for name in files.values():
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0]{1,200}\.safetensors", name):
+            raise error(
+                f"{index} names the shard `{name}`",
+                hint="a shard must be a `.safetensors` file in the checkpoint's own folder",
+            )
+    return files
+
+
+def read_entries(folder: Path) -> dict[str, Entry]:
+    """Every tensor of the checkpoint. As in transformers, a single file comes before an index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return _header(_only_file(folder))
+    listed = shard_map(folder / INDEX)
+    entries: dict[str, Entry] = {}
+    for name in sorted(set(listed.values())):
+        if not (folder / name).is_file():
+            raise error(f"the shard {folder / name} is missing", hint=f"{INDEX} lists it; fetch it")
+        for tensor, entry in _header(folder / name).items():
+            if entries.setdefault(tensor, entry) is not entry:
+                raise error(
+                    f"`{tensor}` is in both {entries[tensor].file} and {entry.file}",
+                    hint="the shards come from different saves; fetch them all again",
+                )
+    for tensor, name in listed.items():
+        if tensor not in entries or entries[tensor].file.name != name:
+            raise error(
+                f"{folder / INDEX} puts `{tensor}` in {name}, which does not hold it",
+                hint="the index and the shards come from different saves; fetch them all again",
+            )
+    return entries
+
+
+def _only_file(folder: Path) -> Path:
+    files = [folder / SINGLE] if (folder / SINGLE).exists() else [*folder.glob("*.safetensors")]
+    if len(files) > 1:
+        raise error(f"{folder} has several safetensors files and no index", hint=f"add {INDEX}")
+    if not files:
+        pickled = any(file.suffix in PICKLES for file in folder.iterdir())
+        raise error(
+            f"{folder} has no safetensors file",
+            hint=NO_PICKLES if pickled else f"a checkpoint's folder holds {SINGLE} or {INDEX}",
+        )
+    if not files[0].is_file():
+        raise error(f"{files[0]} is not a file, or is a broken link", hint=_FETCH_AGAIN)
+    return files[0]
+
+
+def _header(path: Path) -> dict[str, Entry]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        opening = file.read(8)
+        length = int.from_bytes(opening, "little")
+        if opening == b"version ":
+            raise error(f"{path} is a Git LFS pointer, not the weights", hint="run `git lfs pull`")
+        if length > _LARGEST_HEADER:
+            raise _damaged(path, "it does not start with a header's length")
+        if size < 8 + length:
+            raise _damaged(path, "it ends inside its header")
+        try:
+            header = json.loads(file.read(length), object_pairs_hook=_no_repeats)
+        except (ValueError, RecursionError):
+            header = None
+    if not isinstance(header, dict):
+        raise _damaged(path, "its header is not a JSON object with each name once")
+    header.pop("__metadata__", None)
+    entries = {name: _entry(path, name, data, 8 + length) for name, data in header.items()}
+
+    end = 8 + length
+    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.end)):
+        if entry.start != end:
+            raise _damaged(path, f"`{entry.name}` does not start where the tensor before it ends")
+        end = entry.end
+    if size != end:
+        verdict = "truncated" if size < end else "too long"
+        raise _damaged(path, f"it is {verdict}, with {size:,} bytes where its header needs {end:,}")
+    return entries
+
+
+def _entry(path: Path, name: str, data: object, base: int) -> Entry:
+    match data:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if (
+            len(shape) <= 64
+            and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end))
+            and start <= end
+        ):
+            if dtype in FLOATS and math.prod(shape) * FLOATS[dtype].itemsize != end - start:
+                raise _damaged(path, f"`{name}` has {end - start:,} bytes for {dtype} {shape}")
+            return Entry(name, path, dtype, tuple(shape), base + start, base + end)
+    raise _damaged(path, f"`{name}` lacks a valid dtype, shape or offsets")
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any] | None:
+    data = dict(pairs)
+    return data if len(data) == len(pairs) else None
+
+
+def _damaged(path: Path, reason: str) -> AttncError:
+    return error(f"{path} is not a whole safetensors file: {reason}", hint=_FETCH_AGAIN)

@@ -1,0 +1,169 @@
+"""Matches a checkpoint's tensors with a model's weights. Any difference is an error."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.checkpoints.shards import FLOATS, Entry, read_entries
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
+from attnc.meaning.model import Model
+from attnc.meaning.program import Linear, Lookup, Weight
+from attnc.planning.storage import Part
+
+BLOCK_ELEMENTS = 1 << 20
+_MOST_REPORTED = 6
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """`entries` has each weight of the model by name. `notes` tell what was left out on purpose."""
+
+    entries: Mapping[str, Entry]
+    notes: tuple[str, ...]
+
+    def read(self, weight: Weight) -> NDArray[np.float32]:
+        """A whole weight, in the checkpoint's shape."""
+        return self.entries[weight.name].rows(1, 0, 1).astype(np.float32).reshape(weight.shape)
+
+    def blocks(self, part: Part) -> Iterator[NDArray[Any]]:
+        """A part's rows, a bounded number at a time, in the checkpoint's element type."""
+        if part.weight is None:
+            return iter([np.zeros((part.rows, 1), np.float32)])
+        return _blocks(self.entries[part.weight.name], part.rows, part.transposed)
+
+
+def open_checkpoint(folder: Path, model: Model) -> Tensors:
+    """Read the headers, and check that the model uses each tensor and finds each that it needs."""
+    wanted = {weight.name: weight for weight in model.weights}
+    found = _renamed(read_entries(folder), model.renames, wanted)
+    spare = {name: entry for name, entry in found.items() if name not in wanted}
+
+    notes = []
+    for ignored in model.ignored:
+        names = [
+            name
+            for name, entry in spare.items()
+            if fnmatchcase(name, ignored.pattern) or fnmatchcase(entry.name, ignored.pattern)
+        ]
+        spare = {name: spare[name] for name in sorted(spare.keys() - names)}
+        if names and ignored.note:
+            notes.append(ignored.note)
+
+    problems = _report(_mismatches(model, found, spare))
+    # After a mismatch the spare tensors are mostly its echo, such as the same one misspelt.
+    problems = problems or _report(_unused(model, found, spare))
+    if problems:
+        raise AttncError(*problems)
+    return Tensors({name: found[name] for name in wanted}, tuple(dict.fromkeys(notes)))
+
+
+def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArray[Any]]:
+    step = max(BLOCK_ELEMENTS * rows // math.prod(entry.shape), 1)
+    if transposed:  # each block costs a read for every column, so take longer strips
+        step *= 8
+    for first in range(0, rows, step):
+        yield entry.rows(rows, first, min(first + step, rows), transposed)
+
+
+def _renamed(
+    entries: Mapping[str, Entry], renames: Iterable[tuple[str, str]], wanted: Mapping[str, Weight]
+) -> dict[str, Entry]:
+    """A tensor keeps its name if the model knows it, and else takes the first rename that fits."""
+    found = {name: entry for name, entry in entries.items() if name in wanted}
+    for name, entry in entries.items():
+        if name not in wanted:
+            names = [new + name.removeprefix(old) for old, new in renames if name.startswith(old)]
+            free = [n for n in names if n not in found and n not in entries]
+            found[next((n for n in free if n in wanted), free[0] if free else name)] = entry
+    return found
+
+
+def _mismatches(
+    model: Model, found: Mapping[str, Entry], spare: Mapping[str, Entry]
+) -> Iterator[Diagnostic]:
+    hinted: set[str] = set()
+    for weight in model.weights:
+        entry = found.get(weight.name)
+        named = (f"named at {weight.span}",) if weight.span != weight.origin else ()
+        if entry is None:
+            message = f"the checkpoint has no tensor `{weight.name}`"
+            hint = "check the spec's layers, biases and tied head against the checkpoint's config"
+            if _kind(weight.name) not in hinted and len(hinted) < _MOST_REPORTED:
+                hinted.add(_kind(weight.name))  # the search is too slow to do for every layer
+                hint = did_you_mean(weight.name, (e.name for e in spare.values())) or hint
+        elif entry.dtype not in FLOATS:
+            message = (
+                f"`{entry.name}` is stored as {entry.dtype}, and attnc reads F32, F16 and BF16"
+            )
+            hint = "compile the original, unquantised checkpoint; `--quant` quantises it"
+        elif entry.shape != weight.shape:
+            message = (
+                f"`{entry.name}` has the shape {list(entry.shape)} in the checkpoint, "
+                f"but the spec needs {list(weight.shape)}"
+            )
+            hint = "check the spec's sizes against the checkpoint's config"
+        else:
+            continue
+        yield Diagnostic(message, weight.origin, hint, named)
+
+
+def _unused(
+    model: Model, found: Mapping[str, Entry], spare: Mapping[str, Entry]
+) -> Iterator[Diagnostic]:
+    ops = [tensor.op for tensor in model.decoder.tensors]
+    multiplied = {op.weight for op in ops if isinstance(op, Linear)}
+    tied = [op.table for op in ops if isinstance(op, Lookup) and op.table in multiplied]
+    modules = {weight.name.rpartition(".")[0]: weight for weight in model.weights}
+    for name, entry in spare.items():
+        like = [table for table in tied if table.shape == entry.shape and entry.dtype in FLOATS]
+        if any(_equal(entry, found[table.name]) for table in like):
+            continue
+        if like:
+            yield Diagnostic(
+                f"the spec ties the head to `{like[0].name}`, "
+                f"but the checkpoint also has `{entry.name}`, which differs from it",
+                like[0].origin,
+                "untie the head in the spec",
+            )
+        else:
+            sibling = modules.get(name.rpartition(".")[0])
+            yield Diagnostic(
+                f"the spec does not use the checkpoint's tensor `{entry.name}`",
+                sibling.origin if sibling else model.span,
+                "make the spec use it or, if the model is right without it, list it in `ignore`",
+            )
+
+
+def _equal(one: Entry, other: Entry) -> bool:
+    pairs = zip(_blocks(one, one.shape[0]), _blocks(other, other.shape[0]), strict=True)
+    return all(np.array_equal(a.astype(np.float32), b.astype(np.float32)) for a, b in pairs)
+
+
+def _report(problems: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """One diagnostic for a mistake that every layer repeats, and only the first few of those."""
+    kinds: dict[str, list[Diagnostic]] = defaultdict(list)
+    for problem in problems:
+        kinds[_kind(problem.message)].append(problem)
+    shown = [
+        replace(first, notes=(*first.notes, f"the same holds for {len(rest)} more like it"))
+        if rest
+        else first
+        for first, *rest in list(kinds.values())[:_MOST_REPORTED]
+    ]
+    if hidden := sum(map(len, list(kinds.values())[_MOST_REPORTED:])):
+        shown += error(f"{hidden} more tensors do not match the spec").diagnostics
+    return shown
+
+
+def _kind(text: str) -> str:
+    return re.sub(r"\.\d+\.", ".N.", text)

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc.cli.common import find_spec, planning, show
+from attnc.options import Options
+
+
+@planning
+def compile(
+    spec: Annotated[Path, typer.Argument(help="A .kv file, or the name of a ready spec.")],
+    options: Options,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="DIR", help="The model folder. Default: out/<spec>."),
+    ] = None,
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="Write the graph and configs alone.")
+    ] = False,
+    all_targets: Annotated[
+        bool, typer.Option("--all-targets", help="Build each target in a sub-folder.")
+    ] = False,
+) -> None:
+    """Write the model folder, and print a summary of the plan.
+
+    Example: attnc compile smollm2.kv --quant int4 -o smollm2-int4
+    """
+    if all_targets and "target" in options:
+        raise typer.BadParameter("it cannot be combined with --target", param_hint="--all-targets")
+    from attnc.commands import compile as command
+
+    path = find_spec(spec)
+    if all_targets:
+        results = [*command.compile_all(path, out, no_weights=no_weights, **options).values()]
+    else:
+        results = [command.compile(path, out, no_weights=no_weights, **options)]
+    show(dict.fromkeys(warning for result in results for warning in result.warnings))
+    print(*results, sep="\n\n")

@@ -1,0 +1,95 @@
+"""Turns the record of a graph into the bytes of an ONNX file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from attnc._version import __version__
+from attnc.emission.graph import ONNX_TYPE, Element, Graph, Inline, Node, Value
+from attnc.emission.weights import VIEW
+from attnc.planning.storage import DATA_FILE
+from attnc.targets.target import Target
+
+
+def to_bytes(graph: Graph, target: Target, offsets: Mapping[str, int]) -> bytes:
+    """`offsets` says where each stored value starts in the data file, which need not exist."""
+    converted = _Converter(offsets).graph(graph)
+    converted.opset_imports[""] = target.opset
+    for domain in sorted({node.domain for node in graph.all_nodes()} - {""}):
+        converted.opset_imports[domain] = 1
+    model = ir.Model(
+        converted, ir_version=target.ir_version, producer_name="attnc", producer_version=__version__
+    )
+    return bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+
+
+class _Converter:
+    """One table of values serves a graph and its bodies, which may read the values around them."""
+
+    def __init__(self, offsets: Mapping[str, int]) -> None:
+        self._offsets = offsets
+        self._values: dict[Value, ir.Value] = {}
+
+    def graph(self, graph: Graph) -> ir.Graph:
+        inputs = [self._define(value) for value in graph.inputs]
+        initializers = [self._define(c.value, _inline(c)) for c in graph.inline]
+        initializers += [self._define(value, self._external(value)) for value in graph.stored]
+        nodes = [self._node(node) for node in graph.nodes]
+
+        # ONNX wants each output to be the result of a node of that very graph, and listed once.
+        own = {value for node in graph.nodes for value in node.outputs}
+        outputs = []
+        for index, value in enumerate(graph.outputs):
+            if value not in own:
+                copy = Value(f"{graph.name}/output_{index}", value.element, value.shape)
+                nodes.append(self._node(Node(copy.name, "Identity", "", (value,), (copy,), {})))
+                value = copy
+            own.discard(value)
+            outputs.append(self._values[value])
+        return ir.Graph(inputs, outputs, nodes=nodes, initializers=initializers, name=graph.name)
+
+    def _node(self, node: Node) -> ir.Node:
+        attributes: dict[str, Any] = {
+            name: self.graph(value) if isinstance(value, Graph) else value
+            for name, value in node.attributes.items()
+        }
+        return ir.Node(
+            node.domain,
+            node.op,
+            [self._values[value] if value else None for value in node.inputs],
+            ir.convenience.convert_attributes(attributes),
+            outputs=[self._define(value) if value else ir.Value(name="") for value in node.outputs],
+            name=node.name,
+        )
+
+    def _define(self, value: Value, tensor: ir.TensorProtocol | None = None) -> ir.Value:
+        defined = self._values[value] = ir.Value(name=value.name, const_value=tensor)
+        if tensor is not None:
+            defined.dtype, defined.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+        elif value.element:
+            defined.dtype = _dtype(value.element)
+            defined.shape = None if value.shape is None else ir.Shape(value.shape)
+        return defined
+
+    def _external(self, value: Value) -> ir.ExternalTensor:
+        dtype, shape = _dtype(value.element), ir.Shape(value.shape or ())
+        name = value.name if value.name in self._offsets else value.name.rpartition(VIEW)[0]
+        length = math.prod(shape.numpy()) * dtype.bitwidth // 8
+        return ir.ExternalTensor(
+            DATA_FILE, self._offsets[name], length, dtype, shape=shape, name=value.name
+        )
+
+
+def _inline(constant: Inline) -> ir.Tensor[Any]:
+    dtype = _dtype(constant.value.element)
+    return ir.Tensor(np.array(constant.data, dtype.numpy()), dtype, name=constant.value.name)
+
+
+def _dtype(element: Element | None) -> ir.DataType:
+    assert element
+    return ir.DataType(ONNX_TYPE[element])

@@ -1,0 +1,267 @@
+"""How a model's weights lie in the data file.
+
+Nothing here depends on the form, the pin or the capacity, so changing those keeps the file.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from attnc.diagnostics import error
+from attnc.meaning.model import Model
+from attnc.meaning.program import Constant, Linear, Lookup, Norm, Tensor, Weight
+from attnc.options import DTYPE_BYTES, DType, Quant
+from attnc.planning.precision import choose_quants, matrix_of
+from attnc.targets.target import Target
+
+DATA_FILE = "model.onnx.data"
+
+_BITS: Mapping[Quant, int] = {"int4": 4, "int8": 8}
+_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Blob:
+    """One run of bytes in the data file."""
+
+    name: str
+    element: DType | Literal["u8"]
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * (1 if self.element == "u8" else DTYPE_BYTES[self.element])
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint tensor seen as `rows` rows. Without a weight, the rows are zeros."""
+
+    weight: Weight | None
+    rows: int
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The parts' rows, one part after another, plus `offset`. A vector's rows are numbers."""
+
+    blob: Blob
+    parts: tuple[Part, ...]
+    offset: float = 0.0
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return (self.blob,)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Rows in blocks of `block` numbers, each block with a scale and a zero point.
+
+    `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
+    """
+
+    codes: Blob
+    scales: Blob
+    zeros: Blob
+    parts: tuple[Part, ...]
+    columns: int
+    bits: int
+    block: int
+    norm: Norm | None
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return (self.codes, self.scales, self.zeros)
+
+
+Stored = Dense | Quantised
+
+
+@dataclass(frozen=True)
+class Product:
+    """One matrix product, whose columns are the results of `members` side by side."""
+
+    matrix: Stored
+    bias: Dense | None
+    members: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """`items` are in the data file's order. The mappings say which of them each use reads."""
+
+    dtype: DType
+    items: tuple[Stored, ...] = field(repr=False)
+    products: Mapping[Tensor, Product] = field(repr=False)
+    tables: Mapping[Tensor, Stored] = field(repr=False)
+    vectors: Mapping[tuple[Weight, str, float], Dense] = field(repr=False)
+    relies_on: tuple[str, ...]
+
+    @property
+    def fused(self) -> bool:
+        return any(len(product.members) > 1 for product in self.products.values())
+
+    @cached_property
+    def offsets(self) -> Mapping[str, int]:
+        """Where each blob starts. Large ones start a page, so that a runtime can map them."""
+        offsets, end = {}, 0
+        for blob in (blob for item in self.items for blob in item.blobs):
+            offsets[blob.name] = end + -end % (4096 if blob.bytes >= 1 << 18 else 64)
+            end = offsets[blob.name] + blob.bytes
+        return offsets
+
+    @property
+    def bytes(self) -> int:
+        last = [blob for item in self.items[-1:] for blob in item.blobs][-1:]
+        return sum(self.offsets[blob.name] + blob.bytes for blob in last)
+
+
+def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
+    """Every matrix is stored as [out, in], so a tied table serves its lookup and its head."""
+    tensors = list(dict.fromkeys(t for program in model.programs for t in program.tensors))
+    layout = _Layout(target.dtype, choose_quants(model, target))
+    users: dict[tuple[Weight, bool], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if weight := matrix_of(tensor):
+            users[weight, isinstance(tensor.op, Linear) and tensor.op.transposed].append(tensor)
+
+    together: dict[object, list[Tensor]] = defaultdict(list)
+    for (weight, _), sharing in users.items():
+        first = sharing[0]
+        if len(sharing) > 1 or isinstance(first.op, Lookup):
+            layout.share(sharing)
+        else:
+            key = (first.inputs[0], first.wide, layout.quants[weight]) if fuse else first
+            together[key].append(first)
+    for members in together.values():
+        layout.fuse(members)
+    for weight, element, offset in _vector_uses(tensors, target.dtype):
+        layout.vector(weight, element, offset)
+
+    return Storage(
+        target.dtype,
+        tuple(layout.items.values()),
+        layout.products,
+        layout.tables,
+        layout.vectors,
+        _capabilities(layout, target),
+    )
+
+
+class _Layout:
+    """Collects what is stored, each item under a name of its own."""
+
+    def __init__(self, dtype: DType, quants: Mapping[Weight, Quant]) -> None:
+        self.dtype = dtype
+        self.quants = quants
+        self.items: dict[str, Stored] = {}
+        self.products: dict[Tensor, Product] = {}
+        self.tables: dict[Tensor, Stored] = {}
+        self.vectors: dict[tuple[Weight, str, float], Dense] = {}
+
+    def share(self, users: Sequence[Tensor]) -> None:
+        """Store once a matrix that several linears and lookups read."""
+        linears = [t for t in users if isinstance(t.op, Linear)]
+        matrix = self._matrix((linears or users)[:1], bool(linears) and all(t.wide for t in users))
+        for tensor in users:
+            if isinstance(tensor.op, Linear):
+                self.products[tensor] = Product(matrix, self._bias([tensor]), (tensor,))
+            else:
+                self.tables[tensor] = matrix
+
+    def fuse(self, members: Sequence[Tensor]) -> None:
+        matrix = self._matrix(members, members[0].wide)
+        product = Product(matrix, self._bias(members), tuple(members))
+        self.products.update(dict.fromkeys(members, product))
+
+    def vector(self, weight: Weight, element: DType, offset: float) -> None:
+        if (weight, element, offset) not in self.vectors:
+            parts = (Part(weight, math.prod(weight.shape)),)
+            self.vectors[weight, element, offset] = self._dense(parts, element, (), offset)
+
+    def _bias(self, members: Sequence[Tensor]) -> Dense | None:
+        parts = tuple(Part(t.op.bias, t.width) for t in members if isinstance(t.op, Linear))
+        if not any(part.weight for part in parts):
+            return None
+        return self._dense(parts, "f32" if members[0].wide else self.dtype, ())
+
+    def _matrix(self, members: Sequence[Tensor], wide: bool) -> Stored:
+        first = members[0]
+        weight = matrix_of(first)
+        assert weight
+        if isinstance(first.op, Linear):
+            linears = [(t.op, t.width) for t in members if isinstance(t.op, Linear)]
+            parts = tuple(Part(op.weight, width, op.transposed) for op, width in linears)
+        else:
+            parts = (Part(weight, weight.shape[0]),)
+        columns = math.prod(weight.shape) // parts[0].rows
+        if self.quants[weight] == "none":
+            return self._dense(parts, "f32" if wide else self.dtype, (columns,))
+
+        name, bits = self._name(parts), _BITS[self.quants[weight]]
+        rows, blocks = sum(part.rows for part in parts), -(-columns // _BLOCK)
+        source = first.inputs[0].op
+        self.items[name] = Quantised(
+            Blob(f"{name}:codes", "u8", (rows, blocks, _BLOCK * bits // 8)),
+            Blob(f"{name}:scales", "bf16" if self.dtype == "bf16" else "f16", (rows, blocks)),
+            Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8))),
+            parts,
+            columns,
+            bits,
+            _BLOCK,
+            source if isinstance(source, Norm) and source.weight else None,
+        )
+        return self.items[name]
+
+    def _dense(
+        self, parts: tuple[Part, ...], element: DType, row: tuple[int, ...], offset: float = 0.0
+    ) -> Dense:
+        blob = Blob(self._name(parts), element, (sum(part.rows for part in parts), *row))
+        dense = self.items[blob.name] = Dense(blob, parts, offset)
+        return dense
+
+    def _name(self, parts: Sequence[Part]) -> str:
+        """`a.q.weight` and `a.k.weight` together are `a.q+k.weight`."""
+        paths = [part.weight.name.split(".") for part in parts if part.weight]
+        if len({len(path) for path in paths}) == 1:
+            name = ".".join("+".join(dict.fromkeys(words)) for words in zip(*paths, strict=True))
+        else:
+            name = "+".join(".".join(path) for path in paths)
+        while name in self.items:
+            name += "'"
+        return name
+
+
+def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weight, DType, float]]:
+    for tensor in tensors:
+        if isinstance(tensor.op, Norm):
+            if tensor.op.weight:
+                yield tensor.op.weight, "f32", tensor.op.offset
+            if tensor.op.bias:
+                yield tensor.op.bias, "f32", 0.0
+        for operand in tensor.inputs:
+            if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
+                yield operand.op.value, "f32" if tensor.wide else dtype, 0.0
+
+
+def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:
+    matrices = {
+        "matmul_nbits": [product.matrix for product in layout.products.values()],
+        "gather_quantized": list(layout.tables.values()),
+    }
+    needed = [name for name, of in matrices.items() if any(isinstance(m, Quantised) for m in of)]
+    for name in needed:
+        if not target.supports(name):
+            release = target.first_with(name)
+            raise error(
+                f"the weights cannot be quantised: {target.lack(name)}",
+                hint=f"{f'pin `--ort {release}`, or ' if release else ''}use `--quant none`",
+            )
+    return tuple(needed)
