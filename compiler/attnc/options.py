@@ -70,10 +70,15 @@ def check_names(options: Options) -> None:
             raise TypeError(f"unexpected keyword argument {name!r}")
 
 
+def spelling(text: str) -> str:
+    """The usual spelling of a word: `FP16` is `f16`."""
+    word = text.strip().lower().replace("-", "_")
+    return _OTHER_SPELLINGS.get(word, word)
+
+
 def choose(what: str, text: str, choices: Sequence[_Choice], span: Span | None = None) -> _Choice:
     """The choice that `text` spells, in any letter case."""
-    word = text.strip().lower().replace("-", "_")
-    word = _OTHER_SPELLINGS.get(word, word)
+    word = spelling(text)
     for choice in choices:
         if choice == word:
             return choice

@@ -1,0 +1,70 @@
+"""Reading text and JSON as people really save them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from attnc import limits
+from attnc.diagnostics import Source, Span, error
+from attnc.options import StrPath
+
+
+def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
+    """A file's text, without its byte-order mark and with `\\n` for every line end."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limit + 1)
+    except FileNotFoundError:
+        raise error(f"`{path}` does not exist") from None
+    except IsADirectoryError:
+        raise error(f"`{path}` is a folder, not a file") from None
+    except (OSError, ValueError) as problem:
+        reason = getattr(problem, "strerror", None) or problem
+        raise error(f"cannot read `{path}`: {reason}") from None
+    if len(data) > limit:
+        raise error(f"`{path}` is larger than the limit of {limit // 1024:,} KiB")
+    # Windows PowerShell's `>` writes UTF-16, always with a byte-order mark.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8")
+    except UnicodeDecodeError as problem:
+        line = data.count(b"\n", 0, problem.start) + 1
+        raise error(
+            f"`{path}` is not UTF-8 text: line {line} has the byte 0x{data[problem.start]:02x}",
+            hint="save the file as UTF-8",
+        ) from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: StrPath) -> dict[str, Any]:
+    """The JSON object in a file."""
+    text = read_text(path)
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as problem:
+        span = Span(Source(str(path), text), problem.pos, problem.pos + 1)
+        hint = None
+        if text.startswith("version https://git-lfs"):
+            hint = "this is a Git LFS pointer; run `git lfs pull`"
+        reason = problem.msg[0].lower() + problem.msg[1:].removesuffix(" at")
+        raise error(f"`{path}` is not valid JSON: {reason}", span, hint) from None
+    except RecursionError:
+        raise error(f"`{path}` is nested too deeply") from None
+    except ValueError:
+        raise error(f"`{path}` holds a number with too many digits") from None
+    if not isinstance(data, dict):
+        raise error(f"`{path}` must hold a JSON object, `{{...}}`")
+    if _too_deep(data):
+        raise error(f"`{path}` is nested too deeply")
+    return data
+
+
+def _too_deep(data: dict[str, Any]) -> bool:
+    level: list[Any] = [data]
+    for _ in range(limits.NESTING):
+        inside = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inside for item in items if isinstance(item, dict | list)]
+    return bool(level)
