@@ -1,0 +1,207 @@
+"""A `config.json` as a template sees it: typed getters that remember which keys were read.
+
+No getter returns text from the file, so a config cannot write code into a spec.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NoReturn
+
+from attnc import limits
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
+
+_UNSET: Any = object()
+_LONGEST_QUOTE = 60
+
+
+def quote(value: object) -> str:
+    """JSON data on one short line."""
+    text = json.dumps(value)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a template has done with a config so far. Keys are paths from the top level."""
+
+    ignore: frozenset[str] = frozenset()
+    read: set[tuple[str, ...]] = field(default_factory=set)
+    opened: set[tuple[str, ...]] = field(default_factory=set)
+    warnings: list[Diagnostic] = field(default_factory=list)
+
+    def unread(
+        self, data: Mapping[str, Any], at: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """The dotted name and the value of each key that is ignored or was never read."""
+        for key, value in data.items():
+            path = (*at, key)
+            name = ".".join(path)
+            if name not in self.ignore and path in self.opened and isinstance(value, dict):
+                yield from self.unread(value, path)
+            elif name in self.ignore or path not in self.read:
+                yield name, value
+
+
+class Config:
+    """One JSON object. A getter with no `default` requires its key.
+
+    A null is an error, unless the getter is given `null`, its meaning, or a default of `none`.
+    """
+
+    def __init__(self, data: Mapping[str, Any], reading: Reading, at: tuple[str, ...] = ()) -> None:
+        self._at = at
+        self._reading = reading
+        self._data = {k: v for k, v in data.items() if self._name(k) not in reading.ignore}
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __repr__(self) -> str:
+        return "config"
+
+    def has(self, key: str) -> bool:
+        """Whether the key is there and not null. This does not count as reading it."""
+        return self._data.get(key) is not None
+
+    def count(
+        self,
+        key: str,
+        default: Any = _UNSET,
+        null: Any = _UNSET,
+        least: int = 1,
+        most: int = limits.COUNT,
+    ) -> Any:
+        """A whole number."""
+        if not self.has(key):
+            return self._missing(key, default, null)
+        value = self._take(key)
+        if not (_is_number(value) and value == int(value) and least <= value <= most):
+            raise self._wrong(key, f"a whole number from {least} to {most:,}")
+        return int(value)
+
+    def number(self, key: str, default: Any = _UNSET, null: Any = _UNSET) -> Any:
+        """A positive number."""
+        if not self.has(key):
+            return self._missing(key, default, null)
+        value = self._take(key)
+        if not (_is_number(value) and value > 0):
+            raise self._wrong(key, "a positive number")
+        return value
+
+    def numbers(self, key: str) -> Any:
+        """A list of positive numbers."""
+        if not self.has(key):
+            return self._missing(key, _UNSET, _UNSET)
+        values = self._take(key)
+        if not (isinstance(values, list) and all(_is_number(v) and v > 0 for v in values)):
+            raise self._wrong(key, "a list of positive numbers")
+        return values
+
+    def tokens(self, key: str) -> list[int]:
+        """One token id, a list of them, or nothing, as a list."""
+        value = self._take(key)
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(_is_number(v) and v == int(v) and 0 <= v < limits.COUNT for v in values):
+            raise self._wrong(key, "a token id or a list of them")
+        return [int(v) for v in values]
+
+    def flag(self, key: str, default: Any = False) -> Any:
+        """True or false. A null is false."""
+        if not self.has(key):
+            return self._missing(key, default, False)
+        value = self._take(key)
+        if value not in (True, False):
+            raise self._wrong(key, "true or false")
+        return bool(value)
+
+    def choice(
+        self, key: str, meanings: Mapping[str, Any], default: Any = _UNSET, null: Any = _UNSET
+    ) -> Any:
+        """What `meanings` gives for the key's word."""
+        if not self.has(key):
+            return self._missing(key, default, null)
+        return self._meaning(key, self._take(key), meanings)
+
+    def choices(self, key: str, meanings: Mapping[str, Any], length: int) -> list[Any] | None:
+        """The same for a list of `length` words, or `none` if there is no list."""
+        words = self._take(key)
+        if words is None:
+            return None
+        if not isinstance(words, list):
+            raise self._wrong(key, f"a list of {length} names")
+        if len(words) != length:
+            raise error(f"`{self._name(key)}` has {len(words)} entries where {length} are needed")
+        return [self._meaning(key, word, meanings) for word in words]
+
+    def section(self, key: str) -> Config:
+        """A nested object, which is empty and false if it is absent. Its keys must be read too."""
+        value = self._take(key)
+        if value is not None and not isinstance(value, dict):
+            raise self._wrong(key, "an object, `{...}`")
+        self._reading.opened.add((*self._at, key))
+        return Config(value or {}, self._reading, (*self._at, key))
+
+    def numbered(self, index: int) -> Config:
+        """The section whose key is that number, with or without leading zeros."""
+        spellings = (key for key in self._data if key.lstrip("0") == str(index).lstrip("0"))
+        return self.section(next(spellings, str(index)))
+
+    def skip(self, *patterns: str) -> None:
+        """Declare that the keys matching these glob patterns do not affect the logits."""
+        for key in self._data:
+            if any(fnmatchcase(key, pattern) for pattern in patterns):
+                self._take(key)
+
+    def expect(self, key: str, value: Any, why: str) -> None:
+        """Refuse the key, for that reason, unless it is absent, null or has that value."""
+        if self._take(key) not in (None, value):
+            self.refuse(key, why)
+
+    def refuse(self, key: str, why: str) -> NoReturn:
+        raise error(f"{self._stated(key)}: {why}")
+
+    def warn(self, key: str, why: str) -> None:
+        self._take(key)
+        self._reading.warnings.append(warning(f"{self._stated(key)}: {why}"))
+
+    def _name(self, key: str) -> str:
+        return ".".join((*self._at, key))
+
+    def _stated(self, key: str) -> str:
+        state = quote(self._data[key]) if key in self._data else "missing"
+        return f"`{self._name(key)}` is {state}"
+
+    def _take(self, key: str) -> Any:
+        self._reading.read.add((*self._at, key))
+        return self._data.get(key)
+
+    def _missing(self, key: str, default: Any, null: Any) -> Any:
+        self._take(key)
+        if key in self._data and null is not _UNSET:
+            return null
+        if default is _UNSET or (key in self._data and default is not None):
+            self.refuse(key, "the model needs a value for it")
+        return default
+
+    def _wrong(self, key: str, wanted: str) -> AttncError:
+        return error(f"{self._stated(key)}, but must be {wanted}")
+
+    def _meaning(self, key: str, word: Any, meanings: Mapping[str, Any]) -> Any:
+        if isinstance(word, str) and word in meanings:
+            return meanings[word]
+        raise error(
+            f"`{self._name(key)}` names {quote(word)}, which this family does not implement",
+            hint=did_you_mean(str(word), meanings),
+            notes=[f"it implements {', '.join(meanings)}"],
+        )
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return type(value) is int and abs(value) < limits.WHOLE_NUMBER

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc.cli.common import show
+
+
+def init(
+    checkpoint: Annotated[str, typer.Argument(help="A folder with a config.json, or a hub id.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="A new file. Default: <checkpoint>.kv."),
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The hub id's branch, tag or commit.")
+    ] = None,
+    template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template for your architecture.")
+    ] = None,
+    ignore_key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Leave out a key of config.json. Repeatable."),
+    ] = None,
+) -> None:
+    """Write a spec from a checkpoint's config.json, and print its path.
+
+    Example: attnc init openai-community/gpt2 -o gpt2.kv
+    """
+    from attnc.commands import init as command
+
+    spec = command.init(
+        checkpoint,
+        out,
+        revision=revision,
+        template=template,
+        ignore_keys=ignore_key or (),
+        on_warning=lambda warning: show([warning]),
+    )
+    print(spec)

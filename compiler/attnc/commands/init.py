@@ -1,0 +1,110 @@
+"""`attnc init`: a spec from a checkpoint's `config.json`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from attnc.diagnostics import AttncError, Diagnostic, error
+from attnc.meaning.model import Checkpoint
+from attnc.options import StrPath
+
+_CONFIG = "config.json"
+
+
+def init(
+    checkpoint: StrPath,
+    out: StrPath | None = None,
+    *,
+    revision: str | None = None,
+    template: StrPath | None = None,
+    ignore_keys: Sequence[str] = (),
+    on_warning: Callable[[Diagnostic], object] | None = None,
+) -> Path:
+    """Write a spec for a checkpoint's folder or hub id, and return its path.
+
+    `out` defaults to the checkpoint's name with `.kv`, in the current folder, and must not exist.
+    `template` is a Jinja file to use in place of the stdlib's. A key of the config that may change
+    the logits and that the family lacks raises `AttncError`, unless `ignore_keys` has its dotted
+    name. Other unknown keys are listed in the spec, and `on_warning` hears of them.
+
+    >>> attnc.init("openai-community/gpt2", "gpt2.kv")
+    """
+    from attnc.checkpoints import locate, scaffold
+
+    location = Path(checkpoint)
+    if location.name == _CONFIG and location.is_file():
+        checkpoint = location.parent
+    source = Checkpoint(os.fspath(checkpoint), revision, Path.cwd(), None)
+    local = locate.local_folder(source)
+    named = Path(os.path.abspath(Path(checkpoint).expanduser()))  # noqa: PTH100 (keeps symlinks)
+    spec = Path(f"{named.name}.kv" if out is None else out)
+    if os.path.lexists(spec):
+        raise _exists(spec)
+
+    folder = local or locate.locate(source, weights=False)
+    if not (folder / _CONFIG).is_file():
+        hint = "name the folder that holds config.json and the safetensors files"
+        raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
+    if local:
+        weights = _relative(named, spec)
+    else:
+        # The snapshot that was read, even if the branch has moved since.
+        weights, revision = source.location, folder.name
+    written = scaffold.draft(
+        folder / _CONFIG,
+        weights,
+        revision,
+        template=None if template is None else Path(template),
+        ignore=ignore_keys,
+    )
+    _create(spec, written.text)
+    if on_warning:
+        for diagnostic in written.warnings:
+            on_warning(diagnostic)
+    return spec
+
+
+def _relative(folder: Path, spec: Path) -> str:
+    """It starts with a dot, so that it is never taken for a hub id."""
+    try:
+        path = Path(os.path.relpath(folder, spec.resolve().parent)).as_posix()
+    except ValueError:  # another drive
+        return folder.as_posix()
+    return path if path.split("/")[0] in (".", "..") else f"./{path}"
+
+
+def _create(spec: Path, text: str) -> None:
+    """Write a new file, and keep it only if it is a valid spec."""
+    from attnc.meaning.load import load
+
+    try:
+        spec.parent.mkdir(parents=True, exist_ok=True)
+        file = spec.open("x", encoding="utf-8", errors="backslashreplace", newline="\n")
+    except OSError as problem:
+        raise _exists(spec) if os.path.lexists(spec) else _unwritable(spec, problem) from None
+    kept = False
+    try:
+        with file:
+            file.write(text)
+        load(spec, {})
+        kept = True
+    except OSError as problem:
+        raise _unwritable(spec, problem) from None
+    except AttncError as refusal:
+        note = "this is the spec that config.json leads to; it was not kept"
+        noted = (replace(d, notes=(*d.notes, note)) for d in refusal.diagnostics)
+        raise AttncError(*noted) from None
+    finally:
+        if not kept:
+            spec.unlink(missing_ok=True)
+
+
+def _exists(spec: Path) -> AttncError:
+    return error(f"`{spec}` already exists", hint="name a new file with `-o`, or remove that one")
+
+
+def _unwritable(spec: Path, problem: OSError) -> AttncError:
+    return error(f"cannot write `{spec}`: {problem.strerror}")
