@@ -9,31 +9,52 @@ from typing import TYPE_CHECKING, Any
 from attnc._version import __version__
 
 if TYPE_CHECKING:
+    from attnc.benchmark.results import Benchmark
+    from attnc.commands.bench import bench
     from attnc.commands.compile import Compiled, compile, compile_all
+    from attnc.commands.fmt import fmt
+    from attnc.commands.init import init
+    from attnc.commands.run import run
+    from attnc.commands.verify import verify
     from attnc.diagnostics import AttncError, Diagnostic
     from attnc.options import Options
     from attnc.runtime.driver import Driver
+    from attnc.verification.results import Verification
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
 _HOMES = {
-    "Compiled": "commands.compile",
-    "compile": "commands.compile",
-    "compile_all": "commands.compile",
     "AttncError": "diagnostics",
+    "Benchmark": "benchmark.results",
+    "Compiled": "commands.compile",
     "Diagnostic": "diagnostics",
     "Driver": "runtime.driver",
     "Options": "options",
+    "Verification": "verification.results",
+    "bench": "commands.bench",
+    "compile": "commands.compile",
+    "compile_all": "commands.compile",
+    "fmt": "commands.fmt",
+    "init": "commands.init",
+    "run": "commands.run",
+    "verify": "commands.verify",
 }
 
 __all__ = [
     "AttncError",
+    "Benchmark",
     "Compiled",
     "Diagnostic",
     "Driver",
     "Options",
+    "Verification",
     "__version__",
+    "bench",
     "compile",
     "compile_all",
+    "fmt",
+    "init",
+    "run",
+    "verify",
 ]
 
 

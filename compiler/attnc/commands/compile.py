@@ -62,7 +62,7 @@ def compile(
     the weights are the same. With `no_weights`, no data file is written and nothing is downloaded.
     Raises `AttncError` if the spec, the checkpoint or the folder is refused.
     """
-    return _compile(plan_spec(spec, **options), _folder(spec, out), no_weights)
+    return compile_plan(plan_spec(spec, **options), _folder(spec, out), no_weights)
 
 
 def compile_all(
@@ -83,14 +83,14 @@ def compile_all(
     for name in first.spec.target_names[1:]:
         options["target"] = name
         plans[name] = plan_spec(spec, **options)
-    return {name: _compile(p, _folder(spec, out) / name, no_weights) for name, p in plans.items()}
+    return {name: compile_plan(p, _folder(spec, out) / name, no_weights) for name, p in plans.items()}
 
 
 def _folder(spec: StrPath, out: StrPath | None) -> Path:
     return Path("out", Path(spec).stem) if out is None else Path(out)
 
 
-def _compile(plan: Plan, out: Path, no_weights: bool) -> Compiled:
+def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
     try:
         checkpoint = _checkpoint_folder(plan, no_weights)
         tokenizer = read_tokenizer(checkpoint, plan.model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from attnc.options import StrPath
 from attnc.runtime.driver import require_weights
 from attnc.runtime.ledger import Ledger, Ring, Rules, rules_of
 from attnc.runtime.libraries import genai, reporting
-from attnc.runtime.media import PIXELS, SAMPLES, checked_media, real_patches
+from attnc.runtime.media import PIXELS, SAMPLES, checked_media, marker_tokens, real_patches
 from attnc.runtime.session import Floats, MediaInputs, Rows, chosen_length, chosen_provider
 from attnc.textfiles import read_json
 
@@ -40,14 +41,14 @@ class GenaiSession:
         threads: int | None = None,
         session_options: dict[str, Any] | None = None,
     ) -> None:
-        folder = Path(folder)
+        self.folder = folder = Path(folder)
         described = manifest.read(folder) if (folder / manifest.FILE).exists() else None
+        self.contract = described["contract"] if described else None
         self.config = read_config(folder)
         model = self.config["model"]
         self.pad: int = model.get("pad_token_id", 0)
         self.stop = frozenset(np.atleast_1d(model.get("eos_token_id", [])).tolist())
         self.max_length = chosen_length(max_length, model["context_length"])
-        self._media = described["contract"]["media"] if described else None
         hint = None
         if described:
             require_weights(folder, described)
@@ -62,9 +63,10 @@ class GenaiSession:
         options = {"log_severity_level": 4} | ({"intra_op_num_threads": threads} if threads else {})
         with reporting(f"onnxruntime-genai {genai().__version__} cannot load {folder}", hint):
             config = genai().Config(str(folder))
-            if provider or described:
-                compiled_for = described["contract"]["provider"] if described else "cpu"
-                _set_provider(config, chosen_provider(provider, compiled_for))
+            compiled_for = self.contract["provider"] if self.contract else None
+            chosen = chosen_provider(provider, compiled_for or "cpu")
+            if provider and chosen != compiled_for:
+                _set_provider(config, chosen)
             overlay = {"session_options": options | (session_options or {})}
             config.overlay(json.dumps({"model": {"decoder": overlay}}))
             self.model = genai().Model(config)
@@ -75,15 +77,21 @@ class GenaiSession:
     def lengths(self) -> tuple[int, ...]:
         return self._ledger.lengths
 
+    @property
+    def special_tokens(self) -> frozenset[int]:
+        """The ids that plain text must avoid."""
+        markers = marker_tokens(self.contract) if self.contract else frozenset()
+        return markers | self.stop | {self.pad}
+
     def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
         step = self._ledger.checked(rows)
-        given = checked_media(media, step, self._media)
+        given = checked_media(media, step, self.contract["media"] if self.contract else None)
         self._check(step, given)
         width = max(map(len, step))
         self._ledger.begin(width)
         self._failed = True  # genai counts the tokens before it runs them
         with reporting("the model refused the step"):
-            generator = self._generator = self._generator or self._new_generator()
+            generator = self.generator()
             if given:
                 self._inputs = _named_tensors(step, given)  # genai borrows their memory
                 generator.set_inputs(self._inputs[0])
@@ -119,16 +127,26 @@ class GenaiSession:
     def reset(self, batch: int | None = None) -> None:
         self._start(len(self.lengths) if batch is None else batch)
 
+    def shorten(self, max_length: int) -> None:
+        """Start again with less room, since genai allocates all of it at once."""
+        self.max_length = min(max_length, self.max_length)
+        self._rules = replace(self._rules, max_length=self.max_length)
+        self.reset()
+
+    def generator(self) -> Any:
+        """The `Generator`. The first call after a reset allocates the caches."""
+        if self._generator is None:
+            with reporting(f"onnxruntime-genai cannot allocate {self.max_length} tokens of cache"):
+                params = genai().GeneratorParams(self.model)
+                size = {"max_length": self.max_length, "batch_size": len(self.lengths)}
+                params.set_search_options(**size, **_GREEDY)
+                self._generator = genai().Generator(self.model, params)
+        return self._generator
+
     def _start(self, batch: int) -> None:
         self._ledger = Ledger(self._rules, batch)
         self._generator = None
         self._failed = False
-
-    def _new_generator(self) -> Any:
-        params = genai().GeneratorParams(self.model)
-        batch = len(self.lengths)
-        params.set_search_options(max_length=self.max_length, batch_size=batch, **_GREEDY)
-        return genai().Generator(self.model, params)
 
     def _force(self, tokens: list[int]) -> None:
         """A batch can append only once, so its later tokens must be made to win the search."""

@@ -5,11 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from attnc.diagnostics import did_you_mean, error
-from attnc.manifest import MediaEntry
+from attnc.manifest import Contract, MediaEntry
 from attnc.runtime.session import Array, MediaInputs, Rows
 
 PIXELS, PATCH_POSITIONS, SAMPLES = "pixel_values", "pixel_position_ids", "audio_embeds"
 _TYPES = {PIXELS: np.float32, PATCH_POSITIONS: np.int64, SAMPLES: np.float32}
+
+
+def marker_tokens(contract: Contract) -> frozenset[int]:
+    """The ids that are not plain text: media placeholders, and tokens that form blocks."""
+    media = contract["media"]
+    placeholders = [media["image_token"], media["audio_token"]] if media else []
+    in_blocks = (token for block in contract["block_tokens"] for token in block)
+    return frozenset(token for token in (*placeholders, *in_blocks) if token is not None)
 
 
 def real_patches(media: MediaInputs) -> Array:

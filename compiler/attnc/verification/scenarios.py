@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from attnc.manifest import Manifest, MediaEntry
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES
+from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, marker_tokens
 from attnc.runtime.session import MediaInputs
 
 _STAND_IN_WINDOW = 8  # sizes the steps of a model that has no window
@@ -38,7 +39,8 @@ class Subject:
     """What scenarios must know of a model.
 
     Text avoids the `reserved` ids, and is cut from `corpus` if there is one. `long` is the least
-    length of the long prompt. `batch_turns` says that a batch can take several tokens twice.
+    length of the long prompt. `tail` adds decode steps to each scenario. `batch_turns` says that a
+    batch can take several tokens twice.
     """
 
     vocab: int
@@ -51,24 +53,22 @@ class Subject:
     media: MediaEntry | None = None
     corpus: tuple[int, ...] = ()
     long: int = 0
+    tail: int = 0
     batch_turns: bool = True
 
 
 def subject_of(manifest: Manifest) -> Subject:
     contract, tokens = manifest["contract"], manifest["tokens"]
     media = contract["media"]
-    in_blocks = {token for block in contract["block_tokens"] for token in block}
-    placeholders = {media["image_token"], media["audio_token"]} if media else set()
-    reserved = frozenset({tokens["pad"], *tokens["stop"], *in_blocks, *placeholders})
+    reserved = marker_tokens(contract) | {tokens["pad"], *tokens["stop"]}
+    image = media["image_token"] if media else None
     return Subject(
         vocab=contract["vocab"],
         capacity=contract["capacity"],
         windows=tuple(contract["windows"]),
-        reserved=frozenset(token for token in reserved if token is not None),
+        reserved=reserved,
         bos=None if tokens["bos"] in reserved else tokens["bos"],
-        block_tokens=tuple(
-            block[0] for block in contract["block_tokens"] if not placeholders & set(block)
-        ),
+        block_tokens=tuple(block[0] for block in contract["block_tokens"] if image not in block),
         prefix=contract["prefix"],
         media=media,
         batch_turns=all(group["form"] != "gqa" for group in manifest["plan"]["groups"]),
@@ -93,6 +93,7 @@ class _Writer:
         self.pool = pool[~np.isin(pool, list(subject.reserved)) & (pool < subject.vocab)]
         # Most scenarios are cuts of one text, so that one run of the reference serves them all.
         longest = max(self.long, 4 * self.window, subject.prefix) + 3 * self.window + 32
+        longest += subject.tail
         self.text = self.opening(min(longest, subject.capacity))
 
     def single_rows(self) -> Iterator[Scenario]:
@@ -120,28 +121,23 @@ class _Writer:
         return (first, Step(rest[0].rows, rewind=kept), *rest[1:])
 
     def batches(self) -> Iterator[Scenario]:
-        w, least = self.window, max(self.subject.prefix, 1)
-        room = self.subject.capacity - 4
-        if room < least:
-            return
-        lengths = [max(min(n, room), least) for n in (w - 1, 2 * w + 3, 3)]
-        prompts = Step(
-            (self.opening(lengths[0]), self.text[: lengths[1]], self.opening(lengths[2]))
-        )
-        decode = [
-            Step((self.words(1), (self.text[lengths[1] + i],), self.words(1))) for i in range(4)
-        ]
-        yield Scenario("padded batch", (prompts, *decode))
+        w, least, capacity = self.window, max(self.subject.prefix, 1), self.subject.capacity
+        tail = min(4 + self.subject.tail, (capacity - least) // 2)
+        lengths = [max(min(n, capacity - tail), least) for n in (w - 1, 2 * w + 3, 3)]
+        texts = [self.opening(lengths[0] + tail), self.text, self.opening(lengths[2] + tail)]
+        yield Scenario("padded batch", _in_turns(texts, [lengths, *[[1, 1, 1]] * tail]))
 
-        turns = [(least + 4, least + 1), (1, w + 3), (w + 1, 2), (1, 1)]
-        if self.subject.batch_turns and sum(map(max, turns)) <= self.subject.capacity:
-            steps = tuple(Step(tuple(map(self.words, counts))) for counts in turns)
-            yield Scenario("rows at different speeds", steps, needs_driver=True)
+        turns = [[least + 4, least + 1], [1, w + 3], [w + 1, 2], [1, 1]]
+        spare = capacity - sum(map(max, turns))
+        if self.subject.batch_turns and spare >= 0:
+            turns += [[1, 1]] * min(self.subject.tail, spare)
+            texts = [self.text, self.opening(sum(map(max, turns)))]
+            yield Scenario("rows at different speeds", _in_turns(texts, turns), needs_driver=True)
 
     def blocks(self) -> Iterator[Scenario]:
         media = self.subject.media
         lead = max(self.subject.prefix, 3)
-        size = min(self.window + 4, self.subject.capacity - lead - 22)
+        size = min(self.window + 4, self.subject.capacity - lead - 22 - self.subject.tail)
         if size < 2:
             return
         tokens = (*self.subject.block_tokens, *([media["image_token"]] if media else []))
@@ -150,30 +146,35 @@ class _Writer:
             noun, which = ("image", "") if pictures else ("block", f" of token {token}")
             pair = (token,) * 5 + self.words(1) + (token,) * size + self.words(3)
             first = Step((self.opening(lead) + pair,), self.images(5, size) if pictures else None)
-            yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(4)))
+            yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(4 + self.subject.tail)))
             turn = self.words(2) + (token,) * size + self.words(2)
             second = Step((turn,), self.images(size) if pictures else None)
-            steps = (Step((self.opening(lead + 6),)), *self.decode(2), second, *self.decode(4))
+            steps = (
+                Step((self.opening(lead + 6),)),
+                *self.decode(2),
+                second,
+                *self.decode(4 + self.subject.tail),
+            )
             yield Scenario(f"{noun}{which} in a second turn", steps, needs_driver=pictures)
         if media and media["audio_token"] is not None:
             frames = min(size, 24)
             ids = self.opening(lead) + (media["audio_token"],) * frames + self.words(2)
             samples = self.random.normal(0, 0.3, (1, frames, media["samples_per_token"] or 0))
             clip = Step((ids,), {SAMPLES: samples.astype(np.float32)})
-            yield Scenario("audio", (clip, *self.decode(4)))
+            yield Scenario("audio", (clip, *self.decode(4 + self.subject.tail)))
 
     def cut(self, sizes: Sequence[int], rewind: int | None = None) -> tuple[Step, ...]:
         """The shared text in steps of these sizes, for as long as it lasts."""
         steps: list[Step] = []
         start = 0
-        for size in (max(sizes[0], self.subject.prefix), *sizes[1:]):
+        for size in (max(sizes[0], self.subject.prefix), *sizes[1:], *[1] * self.subject.tail):
             if part := self.text[start : start + size]:
                 steps.append(Step((part,), rewind=None if steps else rewind))
             start += size
         return tuple(steps)
 
     def decode(self, count: int) -> tuple[Step, ...]:
-        return tuple(Step((self.words(1),)) for _ in range(count))
+        return tuple(Step(((token,),)) for token in self.words(count))
 
     def opening(self, count: int) -> tuple[int, ...]:
         # Trained models attend strongly to their first token, so a window's edge shows best there.
@@ -196,3 +197,12 @@ class _Writer:
             PIXELS: pixels * real[..., None],
             PATCH_POSITIONS: np.where(real[..., None], positions, -1),
         }
+
+
+def _in_turns(texts: Sequence[tuple[int, ...]], turns: Sequence[Sequence[int]]) -> tuple[Step, ...]:
+    """Each turn says how many of its next tokens each row sends."""
+    rests = [iter(text) for text in texts]
+    return tuple(
+        Step(tuple(tuple(islice(rest, n)) for rest, n in zip(rests, turn, strict=True)))
+        for turn in turns
+    )

@@ -1,0 +1,1 @@
+"""Racing genai model folders against each other."""

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc.cli.common import find_spec, planning, show_progress
+from attnc.options import Options
+
+
+@planning
+def verify(
+    model: Annotated[
+        Path, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
+    ],
+    options: Options,
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="Use a small random model of the same structure.")
+    ] = False,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A folder's spec, for the NumPy reference.")
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="transformers or numpy. Default: the first that can."),
+    ] = None,
+    image_rule: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RULE",
+            help="Where an image's tokens see each other in transformers: within-window, "
+            "within-window-and-global, everywhere or causal. Default: by config.json.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Run the model in the real runtime and compare its logits with a reference.
+
+    Example: attnc verify gemma4.kv --shrink
+    """
+    from attnc.commands.verify import verify
+
+    result = verify(
+        find_spec(model),
+        shrink=shrink,
+        spec=spec and find_spec(spec),
+        reference=reference,
+        image_rule=image_rule,
+        progress=show_progress,
+        **options,
+    )
+    print(json.dumps(result.as_data(), indent=2) if as_json else result)
+    if not result.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,43 @@
+"""What the commands that take either a spec or a compiled folder have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from attnc.diagnostics import Diagnostic, error
+from attnc.options import Options, StrPath
+
+Progress = Callable[[Diagnostic], None]
+
+
+def is_folder(model: StrPath) -> bool:
+    path = Path(model)
+    if not path.exists():
+        raise error(f"`{path}` does not exist", hint="name a .kv spec or a model folder")
+    return path.is_dir()
+
+
+def refuse_overrides(folder: StrPath, options: Options, allowed: Collection[str]) -> None:
+    """A flag that only planning reads would be silently ignored for a folder."""
+    for name, value in options.items():
+        if value is not None and name not in allowed:
+            flag = "--feature" if name == "features" else f"--{name}"
+            raise error(
+                f"`{flag}` overrides a spec, and {folder} is already compiled",
+                hint="name the spec in place of the folder, or leave the flag out",
+            )
+
+
+def require_positive(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise error(f"`{name}` is {count}, and must be 1 or more")
+
+
+def quiet(diagnostic: Diagnostic) -> None:
+    """The default `progress`."""
+
+
+def note(message: str) -> Diagnostic:
+    return Diagnostic(message, level="note")

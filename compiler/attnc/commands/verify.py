@@ -1,0 +1,166 @@
+"""`attnc verify`: does the compiled model give a reference's logits?"""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Unpack
+
+from attnc import manifest
+from attnc.checkpoints.locate import locate
+from attnc.checkpoints.tensors import open_checkpoint
+from attnc.commands.arguments import Progress, is_folder, note, quiet, refuse_overrides
+from attnc.commands.compile import compile_plan
+from attnc.diagnostics import error
+from attnc.meaning.load import load
+from attnc.meaning.model import Checkpoint, Model
+from attnc.options import Options, StrPath, check_names, choose
+from attnc.planning.planner import make_plan
+from attnc.runtime.driver import require_weights
+from attnc.runtime.libraries import onnxruntime
+from attnc.verification import transformers_model
+from attnc.verification.comparison import Reference
+from attnc.verification.image_rules import IMAGE_RULES, ImageRule
+from attnc.verification.numpy_model import NumpyModel
+from attnc.verification.results import Verification
+from attnc.verification.shrink import with_random_checkpoint
+from attnc.verification.trial import Demands, trial
+
+_Kind = Literal["transformers", "numpy"]
+_KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
+_SHRUNK_LONG_PROMPT = 150
+
+
+@dataclass(frozen=True)
+class _Build:
+    """A model folder, the checkpoint that it came from, and its spec's model if that is known."""
+
+    folder: Path
+    checkpoint: Path
+    model: Model | None
+
+
+def verify(
+    model: StrPath,
+    *,
+    shrink: bool = False,
+    spec: StrPath | None = None,
+    reference: str | None = None,
+    image_rule: str | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[Options],
+) -> Verification:
+    """Run a model through every scenario in the real runtime, and compare it with a reference.
+
+    `model` is a model folder, or a spec, which is compiled into a temporary one. `reference` is
+    `transformers` or `numpy`; by default the first if it is installed and knows the checkpoint.
+    NumPy evaluates the spec, so a folder needs its `spec` for that. `image_rule` names the mask
+    that transformers gives to images. `shrink` needs no checkpoint: it checks a small random
+    model of the spec's structure against NumPy.
+
+    A wrong model gives a result whose `passed` is false. `AttncError` means no verdict.
+    """
+    check_names(options)
+    kind = choose("reference", reference, _KINDS) if reference else None
+    rule = choose("image rule", image_rule, IMAGE_RULES) if image_rule else None
+    if shrink and (kind == "transformers" or rule or options.get("weights")):
+        raise error(
+            "`--shrink` uses random weights and NumPy",
+            hint="leave out `--weights`, `--reference` and `--image-rule`, or `--shrink`",
+        )
+    onnxruntime()
+    with tempfile.TemporaryDirectory(prefix="attnc-verify-", ignore_cleanup_errors=True) as scratch:
+        provider = None
+        if is_folder(model):
+            build = _existing(Path(model), spec, shrink, options)
+            provider = options.get("provider")
+        elif spec is not None:
+            raise error(f"`--spec` names the spec of a model folder, and {model} is not a folder")
+        else:
+            build = _compiled(Path(model), shrink, options, Path(scratch), progress)
+        described = manifest.read(build.folder)
+        kind, judge, demands, notes = _reference(build, "numpy" if shrink else kind, rule)
+        if shrink:
+            demands = replace(demands, long=_SHRUNK_LONG_PROMPT)
+            notes.append("The model was shrunk, with random weights.")
+        if isinstance(judge, transformers_model.TransformersModel) and _has_images(described):
+            notes.append(f"Its images follow `--image-rule {judge.rule.replace('_', '-')}`.")
+        outcomes, remarks = trial(
+            build.folder, described, judge, demands, provider, lambda text: progress(note(text))
+        )
+    quantised = described["contract"]["quant"] != "none"
+    return Verification(kind, quantised, outcomes, (*notes, *remarks))
+
+
+def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options) -> _Build:
+    if shrink:
+        raise error(f"`--shrink` compiles a spec afresh, and {folder} is a folder")
+    if spec is None:
+        refuse_overrides(folder, options, allowed=["provider", "weights"])
+    described = manifest.read(folder)
+    require_weights(folder, described)
+    assert described["weights"]
+    location, revision = described["weights"]["location"], described["weights"]["revision"]
+    if given := options.get("weights"):
+        location, revision = str(given), None
+    elif Path(location).is_absolute() and not Path(location).is_dir():
+        raise error(
+            f"{folder} was compiled from {location}, which is no longer there",
+            hint="name the checkpoint with `--weights DIR|ID`",
+        )
+    checkpoint = locate(Checkpoint(location, revision, Path.cwd(), None))
+    # Here `provider` says where the folder runs, and is no override of the spec.
+    model = None if spec is None else load(spec, options | Options(provider=None)).model
+    return _Build(folder, checkpoint, model)
+
+
+def _compiled(
+    spec: Path, shrink: bool, options: Options, scratch: Path, progress: Progress
+) -> _Build:
+    loaded = load(spec, options, shrink=shrink)
+    if shrink:
+        quantised = loaded.target.quant != "none"
+        model = with_random_checkpoint(loaded.model, scratch / "checkpoint", on_grid=quantised)
+        loaded = replace(loaded, model=model)
+    plan = make_plan(loaded, options)
+    for warning in plan.warnings:
+        progress(warning)
+    progress(note(f"compiling {spec}"))
+    folder = compile_plan(plan, scratch / "model", no_weights=False).folder
+    assert plan.model.checkpoint
+    return _Build(folder, locate(plan.model.checkpoint), plan.model)
+
+
+def _reference(
+    build: _Build, asked: _Kind | None, rule: ImageRule | None
+) -> tuple[_Kind, Reference, Demands, list[str]]:
+    obstacle = None if asked == "numpy" else transformers_model.obstacle(build.checkpoint)
+    if asked != "numpy" and obstacle is None:
+        judge = transformers_model.TransformersModel(build.checkpoint, rule)
+        told = f"The reference is transformers {judge.version}, from the checkpoint's config.json."
+        return "transformers", judge, Demands(judge.windows, judge.placeholders), [told]
+    if asked == "transformers":
+        raise error(f"transformers cannot be the reference: {obstacle}")
+    if rule:
+        raise error(
+            "`--image-rule` is for transformers, and the reference is NumPy",
+            notes=filter(None, [obstacle]),
+        )
+    if build.model is None:
+        raise error(
+            f"the NumPy reference needs the spec that {build.folder} was compiled from",
+            notes=filter(None, [obstacle]),
+            hint="name it with `--spec`",
+        )
+    notes = [
+        "The reference is a NumPy evaluation of the spec. "
+        "This tests the compiler and the runtime, not the spec.",
+        *([f"NumPy was chosen because {obstacle}."] if obstacle else []),
+    ]
+    numpy_model = NumpyModel(build.model, open_checkpoint(build.checkpoint, build.model).read)
+    return "numpy", numpy_model, Demands(), notes
+
+
+def _has_images(described: manifest.Manifest) -> bool:
+    return bool(described["contract"]["media"] or described["contract"]["block_tokens"])

@@ -1,0 +1,62 @@
+"""What `attnc verify` found, as data and as a table."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from attnc.tables import table
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One scenario. `error` is the largest logit error, or for quantised weights the mean KL
+    divergence. `agreement` is the share of `positions` with the reference's first choice.
+
+    A scenario that the model refused has an infinite error.
+    """
+
+    scenario: str
+    runtime: Literal["genai", "driver"]
+    positions: int
+    error: float
+    tolerance: float
+    agreement: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of `attnc.verify`. `str()` gives the table."""
+
+    reference: Literal["transformers", "numpy"]
+    quantised: bool
+    outcomes: tuple[Outcome, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(outcome.passed for outcome in self.outcomes)
+
+    def as_data(self) -> dict[str, Any]:
+        """What `--json` prints. An infinite error is None."""
+        outcomes = [
+            asdict(o) | {"error": o.error if math.isfinite(o.error) else None, "passed": o.passed}
+            for o in self.outcomes
+        ]
+        return asdict(self) | {"outcomes": outcomes, "notes": [*self.notes], "passed": self.passed}
+
+    def __str__(self) -> str:
+        measure = ["mean KL", "tolerance", "top-1"] if self.quantised else ["error", "tolerance"]
+        rows = [["scenario", "runtime", "positions", *measure, "verdict"]]
+        for o in self.outcomes:
+            figures = [f"{o.error:.1e}", f"{o.tolerance:.1e}", f"{o.agreement:.0%}"][: len(measure)]
+            verdict = "ok" if o.passed else "FAIL"
+            rows.append([o.scenario, o.runtime, str(o.positions), *figures, verdict])
+        failed, count = sum(not o.passed for o in self.outcomes), len(self.outcomes)
+        total = f"{failed} of {count} scenarios failed." if failed else f"All {count} passed."
+        return "\n".join([table(rows), "", *self.notes, total])

@@ -1,0 +1,127 @@
+"""A spec's structure at a small size, with a random checkpoint in which every mistake shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from attnc.meaning import masks
+from attnc.meaning import program as ops
+from attnc.meaning.attention import Layer
+from attnc.meaning.model import Checkpoint, Encoder, Model
+from attnc.meaning.program import Program, Tensor, Weight
+from attnc.runtime.session import Array
+
+_Node = TypeVar("_Node", bound=masks.Expression)
+_LOGIT_SPREAD = 2.0
+_SCORE_SPREAD = 1.0
+
+
+def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Model:
+    """A model that was loaded shrunk, with its token ids moved into its vocabulary, and weights.
+
+    Weights `on_grid` take 16 evenly spaced values, so that quantising them loses almost nothing.
+    """
+    model = _with_small_ids(model)
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    arrays = {
+        weight.name: (mean + spread * _noise(random, weight, on_grid)).astype(np.float32)
+        for weight, (mean, spread) in _distributions(model).items()
+    }
+    save_file(arrays, folder / "model.safetensors")
+    return replace(model, checkpoint=Checkpoint(str(folder), None, folder, None))
+
+
+def _with_small_ids(model: Model) -> Model:
+    encoders = [e for e in (model.media.image, model.media.audio) if e] if model.media else []
+    blocks = masks.blocks_of(*(node for g in model.groups for node in (g.mask, g.bias)))
+    in_blocks = (t for block in blocks if isinstance(block, masks.Runs) for t in block.tokens)
+    special = sorted({*in_blocks, *(e.token for e in encoders), *model.stop_tokens})
+    small = {token: 1 + index % (model.vocab - 1) for index, token in enumerate(special)}
+
+    groups = {
+        g: replace(g, mask=_renumbered(g.mask, small), bias=g.bias and _renumbered(g.bias, small))
+        for g in model.groups
+    }
+    layers = tuple(replace(layer, group=groups[layer.group]) for layer in model.layers)
+
+    def moved(encoder: Encoder) -> Encoder:
+        return replace(encoder, token=small[encoder.token])
+
+    media = model.media and replace(
+        model.media,
+        image=moved(model.media.image),
+        audio=model.media.audio and moved(model.media.audio),
+    )
+    stop_tokens = tuple(small[token] for token in model.stop_tokens)
+    decoder = _with_layers(model.decoder, layers)
+    return replace(model, layers=layers, decoder=decoder, media=media, stop_tokens=stop_tokens)
+
+
+def _renumbered(node: _Node, small: Mapping[int, int]) -> _Node:
+    if isinstance(node, masks.SameBlock) and isinstance(node.blocks, masks.Runs):
+        runs = masks.Runs(tuple(small[token] for token in node.blocks.tokens))
+        return cast(_Node, masks.SameBlock(runs))
+    parts = {k: v for k, v in vars(node).items() if isinstance(v, masks.Expression)}
+    changes: dict[str, Any] = {name: _renumbered(part, small) for name, part in parts.items()}
+    return replace(node, **changes)
+
+
+def _with_layers(program: Program, layers: tuple[Layer, ...]) -> Program:
+    copies: dict[Tensor, Tensor] = {}
+    for tensor in program.tensors:
+        op = tensor.op
+        if isinstance(op, ops.Attend):
+            op = ops.Attend(layers[op.layer.index])
+        copies[tensor] = replace(tensor, op=op, inputs=tuple(copies[x] for x in tensor.inputs))
+    return Program(tuple(copies.values()))
+
+
+def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
+    """Each weight's mean and spread, chosen from its use so that activations stay near 1.
+
+    Scores must not be much larger: a deep model with sharp attention amplifies rounding errors.
+    """
+    tensors = [tensor for program in model.programs for tensor in program.tensors]
+    gains: dict[Tensor, float] = {}
+    for tensor in tensors:
+        if isinstance(tensor.op, ops.Attend):
+            group = tensor.op.layer.group
+            natural = abs(group.scale) * math.sqrt(group.head_dim) or 1.0
+            gains |= dict.fromkeys(tensor.inputs[:2], math.sqrt(_SCORE_SPREAD / natural))
+    head = next((t for t in model.decoder.tensors[::-1] if isinstance(t.op, ops.Linear)), None)
+
+    found: dict[Weight, tuple[float, float]] = {}
+    for tensor in tensors:
+        gain = _LOGIT_SPREAD if tensor is head else gains.get(tensor, 1.0)
+        match tensor.op:
+            case ops.Lookup(table):
+                found.setdefault(table, (0, _LOGIT_SPREAD / math.sqrt(tensor.width)))
+            case ops.Linear(weight):
+                found[weight] = 0, gain / math.sqrt(tensor.inputs[0].width)
+            case ops.Norm(weight=Weight() as weight, offset=offset):
+                # With mixed signs before it, a tied head does not just predict its input again.
+                feeds_head = head is not None and tensor in head.inputs
+                found[weight] = (-offset, 1.0) if feeds_head else (gain - offset, gain / 4)
+            case ops.Constant(Weight() as weight):
+                found[weight] = 1.0, 0.05
+        if isinstance(tensor.op, ops.Linear | ops.Norm) and tensor.op.bias:
+            found[tensor.op.bias] = 0, 0.3 * gain
+    return found
+
+
+def _noise(random: np.random.Generator, weight: Weight, on_grid: bool) -> Array:
+    """Mean near 0, spread near 1."""
+    if not on_grid or len(weight.shape) < 2:
+        return random.standard_normal(weight.shape)
+    levels = random.integers(-7, 8, weight.shape)
+    # Any 16 neighbours hold both ends of the grid, so each block's own grid is this one.
+    diagonal = sum(np.indices(weight.shape, sparse=True)) % 16
+    return np.where(diagonal == 0, -8, np.where(diagonal == 8, 7, levels)) / 4.8

@@ -1,0 +1,26 @@
+"""How far right logits may lie from the reference. docs/verify.md gives the measurements."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from attnc.options import DType, Quant
+from attnc.verification.comparison import Comparison
+
+# For logits up to _USUAL_LOGIT in size. Rounding errors grow with the logits, so beyond that the
+# tolerance does too.
+_LARGEST_ERROR: dict[DType, float] = {"f32": 1e-3, "f16": 0.15, "bf16": 1.2}
+_USUAL_LOGIT = 10.0
+_MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5}
+
+
+def measured(comparison: Comparison, quant: Quant) -> float:
+    """The largest logit error, or for quantised weights the mean KL divergence."""
+    return comparison.error if quant == "none" else comparison.divergence
+
+
+def tolerance(comparison: Comparison, dtype: DType, quant: Quant) -> float:
+    if quant != "none":
+        return _MEAN_DIVERGENCE[quant]
+    largest = float(np.abs(comparison.want[np.isfinite(comparison.want)]).max(initial=0))
+    return _LARGEST_ERROR[dtype] * max(1.0, largest / _USUAL_LOGIT)

@@ -1,0 +1,140 @@
+"""Runs a model folder through every scenario in the real runtime, and judges the logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from attnc.diagnostics import AttncError, error
+from attnc.manifest import Contract, Manifest
+from attnc.runtime.driver import Driver
+from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.libraries import has_cuda
+from attnc.runtime.session import Session
+from attnc.verification.comparison import Reference, Trace, compare, play
+from attnc.verification.prose import prose
+from attnc.verification.results import Outcome
+from attnc.verification.scenarios import Scenario, Subject, scenarios, subject_of
+from attnc.verification.tolerances import measured, tolerance
+
+_QUANTISED_TAIL = 32  # a mean divergence needs more positions than a largest error does
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the reference adds to the scenarios, so that they do not take the spec's word alone."""
+
+    windows: tuple[int, ...] = ()
+    reserved: tuple[int, ...] = ()
+    long: int = 600  # several query tiles, and far enough for slow rotations to matter
+
+
+def trial(
+    folder: Path,
+    described: Manifest,
+    reference: Reference,
+    demands: Demands,
+    provider: str | None,
+    tell: Callable[[str], None],
+) -> tuple[tuple[Outcome, ...], list[str]]:
+    """Each scenario's outcome, and notes on how it was run."""
+    contract = described["contract"]
+    notes: list[str] = []
+    provider = _provider(contract, provider, notes)
+    subject = _subject(described, demands)
+    played: dict[str, list[Trace]] = {}
+
+    def play_all(session: Session, chosen: Sequence[Scenario]) -> None:
+        for scenario in chosen:
+            tell(f"running: {scenario.name}")
+            try:
+                every = contract["logits"] == "all"
+                played[scenario.name] = play(session, scenario, all_logits=every)
+            except AttncError as refusal:
+                problem = refusal.diagnostics[0]
+                notes.append(
+                    f"In `{scenario.name}`, {'; '.join([problem.message, *problem.notes])}"
+                )
+
+    # One runtime at a time holds the weights, and then the reference.
+    in_genai: list[Scenario] = []
+    if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
+        session = GenaiSession(folder, provider=provider)
+        if contract["quant"] != "none":
+            subject = replace(subject, corpus=prose(session))
+        in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
+        session.shorten(_room(in_genai, contract))
+        play_all(session, in_genai)
+        del session
+    elif contract["io"] == "genai":
+        notes.append("onnxruntime-genai is not installed, so its config was not tested.")
+    runtimes = {scenario.name: "genai" for scenario in in_genai}
+    every_scenario = scenarios(subject)
+    if rest := [scenario for scenario in every_scenario if scenario.name not in runtimes]:
+        play_all(Driver(folder, provider=provider, max_length=_room(rest, contract)), rest)
+
+    tell("running the reference")
+    names = {scenario.name: scenario.name in runtimes for scenario in every_scenario}
+    return _judged(names, played, reference, contract), notes
+
+
+def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | None:
+    if contract["provider"] == "cpu" or (asked is None and has_cuda()):
+        return asked
+    if asked is not None and asked.strip().lower() != "cpu":
+        return asked
+    if contract["dtype"] == "bf16":
+        raise error(
+            "a bf16 model cannot be verified without a GPU: the CPU provider has no bf16 kernels",
+            hint="verify the same spec with `--dtype f16`, or run this on a GPU",
+        )
+    notes.append("This CUDA build ran on the CPU provider, so CUDA's kernels are not tested.")
+    return "cpu"
+
+
+def _subject(described: Manifest, demands: Demands) -> Subject:
+    subject = subject_of(described)
+    return replace(
+        subject,
+        windows=(*subject.windows, *demands.windows),
+        reserved=subject.reserved | {*demands.reserved},
+        long=demands.long,
+        tail=0 if described["contract"]["quant"] == "none" else _QUANTISED_TAIL,
+    )
+
+
+def _room(chosen: Sequence[Scenario], contract: Contract) -> int:
+    """Enough for the longest scenario: the whole capacity can be far more than a laptop has."""
+    longest = max(sum(max(map(len, step.rows)) for step in s.steps) for s in chosen)
+    return min(longest + -longest % 64, contract["capacity"])
+
+
+def _judged(
+    in_genai: Mapping[str, bool],
+    played: dict[str, list[Trace]],
+    reference: Reference,
+    contract: Contract,
+) -> tuple[Outcome, ...]:
+    comparisons = compare(played, reference)
+    outcomes = []
+    for name in in_genai:
+        outcome = Outcome(name, "genai" if in_genai[name] else "driver", 0, math.inf, 0.0, 0.0)
+        if (found := comparisons.get(name)) is not None:
+            if found.got.shape != found.want.shape:
+                raise error(
+                    f"the model gives {found.got.shape[1]} logits for a token, "
+                    f"and the reference {found.want.shape[1]}",
+                    hint="check that the folder was compiled from this checkpoint",
+                )
+            outcome = replace(
+                outcome,
+                positions=len(found.got),
+                error=measured(found, contract["quant"]),
+                tolerance=tolerance(found, contract["dtype"], contract["quant"]),
+                agreement=found.agreement,
+            )
+        outcomes.append(outcome)
+    return tuple(outcomes)
