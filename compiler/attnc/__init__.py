@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attnc.commands.compile import Compiled, compile, compile_all
     from attnc.commands.fmt import fmt
     from attnc.commands.init import init
+    from attnc.commands.plan import Explanation, explain
     from attnc.commands.run import run
     from attnc.commands.verify import verify
     from attnc.diagnostics import AttncError, Diagnostic
@@ -28,12 +29,14 @@ _HOMES = {
     "Compiled": "commands.compile",
     "Diagnostic": "diagnostics",
     "Driver": "runtime.driver",
+    "Explanation": "commands.plan",
     "Options": "options",
     "Verification": "verification.results",
     "bench": "commands.bench",
     "compile": "commands.compile",
     "compile_all": "commands.compile",
     "fmt": "commands.fmt",
+    "explain": "commands.plan",
     "init": "commands.init",
     "run": "commands.run",
     "verify": "commands.verify",
@@ -45,12 +48,14 @@ __all__ = [
     "Compiled",
     "Diagnostic",
     "Driver",
+    "Explanation",
     "Options",
     "Verification",
     "__version__",
     "bench",
     "compile",
     "compile_all",
+    "explain",
     "fmt",
     "init",
     "run",

@@ -91,6 +91,11 @@ class Plan:
     def fixed_buffers(self) -> bool:
         return self.groups[0].form != "internal"
 
+    @property
+    def may_branch(self) -> bool:
+        """Whether the graph may hold If and Loop."""
+        return self.target.provider == "cpu" and "graph_capture" not in self.spec.cache.needs
+
     def uses(self, name: str) -> bool:
         return any(d.on and d.name == name for d in self.decisions)
 

@@ -1,0 +1,3 @@
+from attnc.cli import main
+
+main()

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc.cli.common import find_spec, planning, show
+from attnc.options import Options
+
+
+@planning
+def explain(
+    spec: Annotated[Path, typer.Argument(help="A .kv file, or the name of a ready spec.")],
+    options: Options,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Show the plan and its reasons: forms, cache bytes, kernels and a picture of each mask.
+
+    Example: attnc explain gemma4.kv --target cuda --capacity 32k
+    """
+    from attnc.commands.plan import explain
+
+    explanation = explain(find_spec(spec), **options)
+    show(explanation.warnings)
+    print(json.dumps(explanation.data, indent=2) if as_json else explanation)

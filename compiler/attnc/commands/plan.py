@@ -1,0 +1,41 @@
+"""Planning a spec, which needs no weights and no network."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from attnc.meaning.load import load
+from attnc.options import Options, StrPath, check_names
+from attnc.planning import report
+from attnc.planning.plan import Plan
+from attnc.planning.planner import make_plan
+
+
+def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
+    check_names(options)
+    return make_plan(load(spec, options), options)
+
+
+class Explanation:
+    """A plan and its reasons. `str()` gives the text that `attnc explain` prints."""
+
+    def __init__(self, planned: Plan) -> None:
+        self._plan = planned
+        self.warnings = planned.warnings
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What `attnc explain --json` prints. Later releases may add keys."""
+        return report.as_data(self._plan)
+
+    def __str__(self) -> str:
+        return report.explanation(self._plan)
+
+
+def explain(spec: StrPath, **options: Unpack[Options]) -> Explanation:
+    """Plan a spec: forms, cache bytes, expected kernels, optimisations, and why.
+
+    >>> explain("smollm2.kv", ort="1.23").data["groups"][0]["form"]
+    'internal'
+    """
+    return Explanation(plan(spec, **options))

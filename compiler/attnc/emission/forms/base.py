@@ -1,0 +1,109 @@
+"""The interface of a cache form: it owns a group's cache inputs, outputs, writes and reads."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from attnc.emission import names
+from attnc.emission.blocks import BlockIds
+from attnc.emission.buffers import LinearBuffer, RingBuffer
+from attnc.emission.graph import Shape, Value
+from attnc.emission.kernel import Attended, Kernel
+from attnc.emission.rope import Rope
+from attnc.emission.sharing import Shared
+from attnc.emission.step import Step
+from attnc.emission.tiles import Tiles
+from attnc.meaning.attention import Layer
+from attnc.planning.plan import GroupPlan
+
+
+@dataclass(frozen=True)
+class Projections:
+    """A layer's Q, K and V before rotation, each with a row for each token.
+
+    A layer that borrows has no K and V. With `last_only`, Q has only each sequence's last token.
+    `packed` is the three side by side, where one product made them so.
+    """
+
+    query: Value
+    key: Value | None = None
+    value: Value | None = None
+    last_only: bool = False
+    packed: Value | None = None
+
+
+class Context:
+    """What the forms of one graph share."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.rope = Rope(step)
+        self.blocks = BlockIds(step)
+        self.linear = LinearBuffer(step)
+        self.ring = RingBuffer(step)
+        self.tiles = Tiles(step)
+
+
+class CacheForm(Shared, ABC):
+    def __init__(self, context: Context, planned: GroupPlan) -> None:
+        super().__init__(context.step.b, f"/attention.{planned.group.name}")
+        self.context = context
+        self.step = context.step
+        self.dtype = context.step.plan.target.dtype
+        self.planned = planned
+        self.group = planned.group
+
+    @abstractmethod
+    def attend(self, layer: Layer, projections: Projections) -> Value:
+        """Cache this step's keys and values, and give [tokens, heads * head_dim]."""
+
+    def declare_past(self, layer: Layer, length: str) -> tuple[Value, ...]:
+        shape = self._cache_shape(length)
+        return tuple(
+            self.b.input(names.past(layer.index, p), self.dtype, shape) for p in names.PARTS
+        )
+
+    def declare_present(self, layer: Layer, present: tuple[Value, ...], length: str) -> None:
+        for part, value in zip(names.PARTS, present, strict=True):
+            name = names.present(layer.index, part)
+            self.b.output(value, name, self.dtype, self._cache_shape(length))
+
+    def split_heads(self, given: Projections) -> tuple[Value, tuple[Value, ...]]:
+        """Rotated Q, then rotated K and V if any, as [rows, heads, size, head_dim]."""
+        group, rope = self.group, self.context.rope
+        with self.b.scope("query"):
+            query = self._heads(given.query, group.heads, given.last_only)
+            query = rope.rotate(query, group, group.heads, given.last_only)
+        if not (given.key and given.value):
+            return query, ()
+        with self.b.scope("key"):
+            key = rope.rotate(self._heads(given.key, group.kv_heads), group, group.kv_heads)
+        with self.b.scope("value"):
+            return query, (key, self._heads(given.value, group.kv_heads))
+
+    def kernel(self, *, single: bool = False, fold: bool = True) -> Kernel:
+        uses = self.planned.uses
+        plain = uses("plain_attention") or (single and uses("plain_decode"))
+        return Kernel(
+            self.b, self.planned, self.dtype, plain, fold and uses("folded_heads"), single
+        )
+
+    def finish(self, layer: Layer, attended: Attended) -> Value:
+        if attended.scores:
+            shape = ("batch", self.group.heads, None, None)
+            self.b.output(attended.scores, names.scores(layer.index), "f32", shape)
+        return self.as_rows(attended.result)
+
+    def as_rows(self, result: Value) -> Value:
+        return self.b("Reshape", result, [-1, self.group.heads * self.group.head_dim])
+
+    def _cache_shape(self, length: str) -> Shape:
+        return "batch", self.group.kv_heads, length, self.group.head_dim
+
+    def _heads(self, rows: Value, heads: int, last_only: bool = False) -> Value:
+        b, head_dim = self.b, self.group.head_dim
+        if last_only:
+            return b("Reshape", rows, [-1, heads, 1, head_dim])
+        by_token = b("Reshape", rows, self.step.head_shape(heads, head_dim))
+        return b("Transpose", by_token, perm=[0, 2, 1, 3])

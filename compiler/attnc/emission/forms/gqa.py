@@ -1,0 +1,96 @@
+"""The gqa form: contrib GroupQueryAttention in place, as a baseline for benchmarks."""
+
+from __future__ import annotations
+
+from attnc.emission.forms.base import CacheForm, Context, Projections
+from attnc.emission.graph import Value
+from attnc.emission.masks import Grid, Layout, build_mask
+from attnc.emission.sharing import counting, once
+from attnc.meaning.attention import Layer
+from attnc.planning.forms import gqa_takes_bias
+from attnc.planning.plan import GroupPlan
+
+_FUSED_ROPE_MULTIPLE = 8  # of the number of frequencies
+
+
+class Gqa(CacheForm):
+    def __init__(self, context: Context, planned: GroupPlan) -> None:
+        super().__init__(context, planned)
+        self._present: dict[int, tuple[Value, ...]] = {}
+        self._biased = gqa_takes_bias(planned.group, planned.facts)
+
+    def attend(self, layer: Layer, projections: Projections) -> Value:
+        b, group, facts = self.b, self.group, self.planned.facts
+        short = self.planned.uses("ring")
+        axis = "ring" if short else "capacity"
+        owns = layer.lender is None
+        past = (
+            self.declare_past(layer, axis) if layer.lender is None else self._present[layer.lender]
+        )
+        rope = group.rope
+        if rope and (not owns or len(rope.frequencies) % _FUSED_ROPE_MULTIPLE):
+            rope = None
+        windowed = not self._biased and facts.reach < self.step.plan.capacity
+        result, *present = b.several(
+            "GroupQueryAttention",
+            3,
+            *self._operands(projections, rotate=rope is None),
+            *past,
+            *self._lengths(),
+            *(self.context.rope.whole_tables(rope) if rope else (None, None)),
+            None,
+            self._bias() if self._biased else None,
+            domain="com.microsoft",
+            num_heads=group.heads,
+            kv_num_heads=group.kv_heads,
+            scale=float(group.scale),
+            softcap=float(group.softcap) if group.softcap else None,
+            do_rotary=1 if rope else None,
+            rotary_interleaved=1 if rope and rope.interleaved else None,
+            local_window_size=facts.reach if windowed else None,
+            sliding_window_cache=1 if short else None,
+            causal=0 if facts.looks_ahead else None,
+        )
+        if owns:
+            self._present[layer.index] = tuple(present)
+            self.declare_present(layer, tuple(present), axis)
+        return self.as_rows(result)
+
+    def _operands(self, given: Projections, rotate: bool) -> tuple[Value | None, ...]:
+        group = self.group
+        if given.packed and not (rotate and group.rope):
+            return self._by_row(given.packed, group.heads + 2 * group.kv_heads), None, None
+
+        def prepared(rows: Value, heads: int) -> Value:
+            x = self._by_row(rows, heads)
+            return self.context.rope.rotate(x, group, heads) if rotate else x
+
+        query = prepared(given.query, group.heads)
+        if given.key and given.value:
+            key = prepared(given.key, group.kv_heads)
+            return query, key, self._by_row(given.value, group.kv_heads)
+        nothing = self.b("Slice", query, [0, 0], [0, group.kv_heads * group.head_dim], [1, 2])
+        return query, nothing, nothing
+
+    def _by_row(self, rows: Value, heads: int) -> Value:
+        return self.b("Reshape", rows, self._row_shape(heads))
+
+    @once
+    def _row_shape(self, heads: int) -> Value:
+        width = heads * self.group.head_dim
+        return self.b("Concat", self.b("Shape", self.step.ids), [width], axis=0)
+
+    @once
+    def _total(self) -> Value:
+        return self.b("Shape", self.step.mask, start=1)
+
+    @once
+    def _lengths(self) -> tuple[Value, Value]:
+        b = self.b
+        return b.cast(self.step.last_position(), "i32"), b.cast(b("Squeeze", self._total()), "i32")
+
+    @once
+    def _bias(self) -> Value:
+        b = self.b
+        grid = Grid(self.step.positions(), b("Unsqueeze", counting(b, 0, self._total()), [0]))
+        return build_mask(self.context.blocks, self.planned, grid, Layout(self.dtype, False)).value

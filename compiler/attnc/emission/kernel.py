@@ -1,0 +1,140 @@
+"""One attention computation: the Attention operator, or plain operators that equal it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attnc.emission.graph import Builder, Value
+from attnc.emission.masks import Layout, Mask
+from attnc.options import SCORES, DType
+from attnc.planning.plan import GroupPlan
+
+
+@dataclass(frozen=True)
+class Attended:
+    """`result` holds [rows, queries, heads, head_dim] in that order, whatever its shape."""
+
+    result: Value
+    scores: Value | None = None
+    present: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Q, K and V are [rows, heads, length, head_dim]. A `single` kernel has one query for a row."""
+
+    b: Builder
+    planned: GroupPlan
+    dtype: DType
+    plain: bool
+    fold: bool
+    single: bool = False
+
+    @property
+    def folded(self) -> bool:
+        group = self.planned.group
+        return (self.fold or self.plain) and group.heads != group.kv_heads
+
+    def layout(self, shared: bool = True) -> Layout:
+        """A shared mask is additive, which spares every node that reads it a conversion."""
+        if self.plain:
+            return Layout("f32", self.folded, broadcasts=self.single)
+        return Layout(self.dtype if shared or self.planned.group.bias else "bool", self.folded)
+
+    def __call__(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Mask | None,
+        *,
+        nonpad: Value | None = None,
+        past: tuple[Value, ...] = (),
+        causal: bool = False,
+        keys_first: bool = False,
+    ) -> Attended:
+        """With `keys_first`, plain operators multiply K by Q, and so never repack K."""
+        b, group = self.b, self.planned.group
+        if self.folded:
+            query = b("Reshape", query, [0, group.kv_heads, -1, group.head_dim])
+        present: tuple[Value, ...] = ()
+        if self.plain:
+            assert mask, "plain operators have no rule of their own"
+            if past:
+                key, value = present = tuple(
+                    b("Concat", old, new, axis=2)
+                    for old, new in zip(past, (key, value), strict=True)
+                )
+            result, scores = self._plain(query, key, value, mask, keys_first)
+        else:
+            result, scores, present = self._operator(query, key, value, mask, nonpad, past, causal)
+        if scores and self.folded:
+            shape = b("Concat", [0, group.heads, -1], b("Shape", scores, start=3), axis=0)
+            scores = b("Reshape", scores, shape)
+        if not self.single:
+            if self.folded:
+                result = b("Reshape", result, [0, group.heads, -1, group.head_dim])
+            result = b("Transpose", result, perm=[0, 2, 1, 3])
+        return Attended(result, scores, present)
+
+    def _operator(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Mask | None,
+        nonpad: Value | None,
+        past: tuple[Value, ...],
+        causal: bool,
+    ) -> tuple[Value, Value | None, tuple[Value, ...]]:
+        b, group = self.b, self.planned.group
+        result, *rest = b.several(
+            "Attention",
+            4 if group.scores else 3 if past else 1,
+            query,
+            key,
+            value,
+            mask.value if mask else None,
+            *(past or (None, None)),
+            # The kernel would write the lowest float, not -inf, over the scores that it hides.
+            None if group.scores else nonpad,
+            skip=() if past else (1, 2),
+            is_causal=1 if causal else None,
+            scale=float(group.scale),
+            softcap=float(group.softcap) if group.softcap else None,
+            qk_matmul_output_mode=SCORES.index(group.scores) if group.scores else None,
+        )
+        scores = self._widen(rest.pop()) if group.scores else None
+        if mask and mask.seen and self.planned.uses("zero_empty_rows"):
+            result = b("Where", mask.seen, result, b.const(0.0, self.dtype))
+        return result, scores, tuple(rest)
+
+    def _plain(
+        self, query: Value, key: Value, value: Value, mask: Mask, keys_first: bool
+    ) -> tuple[Value, Value | None]:
+        b, group = self.b, self.planned.group
+        query, key = self._widen(query), self._widen(key)
+        if group.scale != 1:
+            query = b("Mul", query, b.const(float(group.scale), "f32"))
+        if keys_first:
+            raw = self._flip(b("MatMul", key, self._flip(query)))
+        else:
+            raw = b("MatMul", query, self._flip(key))
+        capped = raw
+        if group.softcap:
+            cap = b.const(float(group.softcap), "f32")
+            capped = b("Mul", b("Tanh", b("Div", raw, cap)), cap)
+        masked = b("Add", capped, mask.value)
+        weights = b("Softmax", masked, axis=-1)
+        if mask.seen:
+            weights = b("Where", mask.seen, weights, b.const(0.0, "f32"))
+        result = b("MatMul", weights, self._widen(value))
+        stages = dict(zip(SCORES, (raw, capped, masked, weights), strict=True))
+        scores = stages[group.scores] if group.scores else None
+        return result if self.dtype == "f32" else b.cast(result, self.dtype), scores
+
+    def _flip(self, x: Value) -> Value:
+        return self.b("Transpose", x, perm=[0, 1, 3, 2])
+
+    def _widen(self, x: Value) -> Value:
+        return x if self.dtype == "f32" else self.b.cast(x, "f32")

@@ -1,0 +1,50 @@
+"""Rotary position embedding. The tables are computed once for a step, with angles in f32."""
+
+from __future__ import annotations
+
+from attnc.emission.graph import Value
+from attnc.emission.sharing import Shared, counting, once
+from attnc.emission.step import Step
+from attnc.meaning.attention import Group, Rotation
+
+
+class Rope(Shared):
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.b, "/rope")
+        self._step = step
+
+    def rotate(self, x: Value, group: Group, heads: int, last_only: bool = False) -> Value:
+        """`x` is [rows, heads, size, head_dim], or [rows, size, heads * head_dim]."""
+        if not (rope := group.rope):
+            return x
+        rotated = 2 * len(rope.frequencies)
+        return self.b(
+            "RotaryEmbedding",
+            x,
+            *self._tables(rope, last_only),
+            num_heads=heads,
+            interleaved=1 if rope.interleaved else None,
+            rotary_embedding_dim=rotated if rotated < group.head_dim else None,
+        )
+
+    @once
+    def whole_tables(self, rope: Rotation) -> tuple[Value, Value]:
+        """A row for every position. They are constant, so the runtime computes them at load."""
+        return self._at(rope, counting(self.b, 0, self.b.const([self._step.plan.capacity])))
+
+    @once
+    def _tables(self, rope: Rotation, last_only: bool) -> tuple[Value, Value]:
+        return self._at(rope, self._step.position_ids(last_only))
+
+    def _at(self, rope: Rotation, positions: Value) -> tuple[Value, Value]:
+        b, dtype = self.b, self._step.plan.target.dtype
+        column = b("Unsqueeze", b.cast(positions, "f32"), [-1])
+        angles = b("Mul", column, b.const(list(rope.frequencies), "f32"))
+
+        def table(op: str) -> Value:
+            value = b(op, angles)
+            if rope.scale != 1:
+                value = b("Mul", value, b.const(rope.scale, "f32"))
+            return value if dtype == "f32" else b.cast(value, dtype)
+
+        return table("Cos"), table("Sin")

@@ -1,0 +1,168 @@
+"""Which cache forms are legal for a group, and which of them `auto` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from attnc.diagnostics import AttncError, error
+from attnc.meaning import masks
+from attnc.meaning.attention import Group
+from attnc.meaning.proofs import MaskFacts
+from attnc.options import Form
+from attnc.planning.kernels import reaches_fused_unfolded
+from attnc.planning.request import Request
+
+_GQA_HEAD_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    form: Form
+    reason: str
+    rejected: Mapping[Form, str]
+
+
+def choose_forms(request: Request, facts: Mapping[Group, MaskFacts]) -> dict[Group, Choice]:
+    """A form for each group. Internal and fixed-buffer groups never mix."""
+    obstacles = {
+        group: {form: _obstacle(request, group, proved, form) for form in get_args(Form)}
+        for group, proved in facts.items()
+    }
+    asked = request.spec.cache.form
+    if asked != "auto" and any(found[asked] for found in obstacles.values()):
+        raise _refusal(request, asked, obstacles)
+    choices = {}
+    for group, found in obstacles.items():
+        form, reason, loser = (
+            _best(request, group, found) if asked == "auto" else (asked, "as asked", {})
+        )
+        rejected = {
+            other: obstacle or loser.get(other, "not asked for")
+            for other, obstacle in found.items()
+            if other != form
+        }
+        choices[group] = Choice(form, reason, rejected)
+    return choices
+
+
+def needed(form: Form, group: Group, facts: MaskFacts, capacity: int) -> list[str]:
+    """The capabilities without which a form cannot be right, workarounds or not."""
+    match form:
+        case "internal":
+            return ["attention"]
+        case "external":
+            return ["tensor_scatter", "nonpad"]
+        case "maskless":
+            softcap = ["softcap_mask"] if group.softcap else []
+            return ["causal_nonpad", "tensor_scatter", "nonpad", "attention_dtype", *softcap]
+    if gqa_takes_bias(group, facts):
+        return ["gqa", "gqa_bias", *(["gqa_bidirectional"] if facts.looks_ahead else [])]
+    return ["gqa", *(["gqa_window"] if facts.reach < capacity else [])]
+
+
+def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
+    """Whether the mask is more than GroupQueryAttention's own causal rule and window."""
+    blocks = masks.blocks_of(group.mask) and not facts.causal
+    return bool(group.bias or blocks or not facts.fills_reach)
+
+
+def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
+    if found := _unmet_need(request, form) or _inexpressible(request, group, facts, form):
+        return found
+    names = needed(form, group, facts, request.capacity)
+    if form == "gqa" and _borrows(request, group):
+        names.append("gqa_shared_kv")
+    lacking = [name for name in names if not request.target.supports(name)]
+    return request.target.lack(lacking[0]) if lacking else None
+
+
+def _unmet_need(request: Request, form: Form) -> str | None:
+    if form != "internal" and request.needs("beams"):
+        return "the spec needs `beams`, and genai's beam search cannot use fixed buffers"
+    if form == "internal" and request.needs("graph_capture"):
+        return "the spec needs `graph_capture`, and a growing cache changes shape on every step"
+    if form in ("internal", "gqa") and request.io == "explicit":
+        return "`--io explicit` feeds write indices, which this form cannot take"
+    return None
+
+
+def _inexpressible(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
+    if form in ("maskless", "gqa") and group.scores:
+        return "the group asks for its scores, which need an explicit mask"
+    if form == "maskless" and not facts.causal:
+        shown = facts.difference or "it is too intricate to prove equal to `causal`"
+        return f"the mask is not causal: {shown}"
+    if form == "maskless" and group.bias:
+        return "the group has a bias"
+    if form == "gqa" and group.head_dim % _GQA_HEAD_MULTIPLE:
+        return f"GroupQueryAttention needs a head size that is a multiple of {_GQA_HEAD_MULTIPLE}"
+    if form == "gqa" and not facts.sees_self:
+        return "a query may see no key, for which GroupQueryAttention defines no result"
+    return None
+
+
+def _borrows(request: Request, group: Group) -> bool:
+    return any(la.group is group and la.lender is not None for la in request.spec.model.layers)
+
+
+def _best(
+    request: Request, group: Group, obstacles: Mapping[Form, str | None]
+) -> tuple[Form, str, dict[Form, str]]:
+    """The winner, why it won, and why each legal form lost."""
+    lost: dict[Form, str] = {"gqa": "it is a contrib operator, used only on request"}
+    off_device = request.cuda and not request.target.supports("device_ops")
+    if obstacles["external"] or (off_device and not obstacles["internal"]):
+        if obstacles["internal"]:
+            raise _no_form(request, obstacles)
+        lost["external"] = lost["maskless"] = (
+            request.target.lack("device_ops") if off_device else ""
+        )
+        return "internal", f"no fixed buffers: {obstacles['external'] or lost['external']}", lost
+    lost["internal"] = "it copies the whole cache on every step"
+    if obstacles["maskless"]:
+        return "external", f"not maskless: {obstacles['maskless']}", lost
+    if not request.cuda:
+        lost["maskless"] = "on the CPU it reads K and V once for each query head"
+        return "external", "a mask lets query heads share one read of K and V", lost
+    if reaches_fused_unfolded(request.target, group):
+        lost["external"] = "a mask rules out Flash and cuDNN"
+        return "maskless", "the mask is causal, so the kernel needs none", lost
+    lost["maskless"] = "it cannot reach Flash here, and its heads cannot be folded"
+    return (
+        "external",
+        "folded heads reach the memory-efficient kernel with no copy of K and V",
+        lost,
+    )
+
+
+def _no_form(request: Request, obstacles: Mapping[Form, str | None]) -> AttncError:
+    return error(
+        "no cache form meets everything that is asked",
+        request.spec.spans.get("needs"),
+        "drop a need, or pin a newer release",
+        [f"{form}: {obstacles[form]}" for form in ("internal", "external")],
+    )
+
+
+def _refusal(
+    request: Request, form: Form, obstacles: Mapping[Group, Mapping[Form, str | None]]
+) -> AttncError:
+    group = next(group for group, found in obstacles.items() if found[form])
+    layer = next(la for la in request.spec.model.layers if la.group is group)
+    working = [
+        other
+        for other in ("external", "internal")
+        if not any(found[other] for found in obstacles.values())
+    ]
+    if not working:
+        return _no_form(request, obstacles[group])
+    reason = obstacles[group][form] or ""
+    spans = request.spec.spans
+    span = group.at("mask") if reason.startswith("the mask") else spans.get("form")
+    return error(
+        f"layer {layer.index} (`{group.name}`) cannot take the {form} form: {reason}",
+        span or spans.get("ort") or group.span,
+        f"the {working[0]} form works here; or let `auto` choose",
+    )

@@ -1,0 +1,46 @@
+"""What a model asks of onnxruntime-genai, and whether the pinned release can drive it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attnc.diagnostics import Diagnostic, warning
+from attnc.options import LOGITS, Logits, choose
+from attnc.planning.plan import GroupPlan
+from attnc.planning.request import Request
+from attnc.targets.table import NAMES
+
+
+def settle_logits(request: Request, asked: str | None) -> tuple[Logits, list[Diagnostic]]:
+    if asked is not None:
+        return choose("logits", asked, LOGITS), []
+    if request.io == "explicit" or request.target.supports("genai_last_logits"):
+        return "last", []
+    message = f"the model gives logits for every token: {request.target.lack('genai_last_logits')}"
+    return "all", [warning(message, hint="`--logits last` suits attnc's own driver")]
+
+
+def genai_needs(
+    request: Request, groups: Sequence[GroupPlan], logits: Logits
+) -> tuple[list[str], list[Diagnostic]]:
+    """The genai capabilities that the model uses, and a warning for each that the pin lacks."""
+    if request.io == "explicit":
+        return [], []
+    model, target = request.spec.model, request.target
+    used = {
+        "genai_last_logits": logits == "last",
+        "genai_cacheless_layers": any(layer.lender is not None for layer in model.layers),
+        "genai_head_size_per_layer": len({group.head_dim for group in model.groups}) > 1,
+        "genai_kv_heads_per_layer": len({group.kv_heads for group in model.groups}) > 1,
+        "genai_short_buffers": any(planned.uses("ring") for planned in groups),
+    }
+    names = [name for name, is_used in used.items() if is_used]
+    problems = []
+    if model.media and (name := f"genai_type_{model.media.genai_type}") in NAMES:
+        names.append(name)
+    elif model.media:
+        problems.append(f"attnc knows no release with the type `{model.media.genai_type}`")
+    problems += [target.lack(name) for name in names if not target.supports(name)]
+    span = request.spec.spans.get("genai") or request.spec.spans.get("ort")
+    hint = "pin a newer release, or run it on plain onnxruntime with attnc.Driver"
+    return names, [warning(f"genai cannot drive this model: {p}", span, hint) for p in problems]

@@ -1,0 +1,75 @@
+"""What a planned model can and cannot do, in words for the summary and `attnc.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from attnc.meaning import masks
+from attnc.options import Need
+from attnc.planning.plan import GroupPlan
+from attnc.planning.request import ALIGNMENT, Request
+
+
+def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str | None]:
+    grows = groups[0].form == "internal"
+    capture = None
+    if not request.cuda:
+        capture = "it is a CUDA feature"
+    elif grows:
+        capture = "a growing cache changes shape on every step"
+    elif groups[0].form == "gqa":
+        capture = "the gqa form is not laid out for it"
+    elif not request.target.supports("graph_capture"):
+        capture = request.target.lack("graph_capture")
+    elif any(planned.group.scores for planned in groups):
+        capture = "genai allocates score outputs anew on every step"
+    ring = any(planned.uses("ring") for planned in groups)
+    return {
+        "beams": None if grows else "genai's beam search cannot use fixed buffers",
+        "rewind": "a ring forgets what has left its window" if ring else None,
+        "graph_capture": capture,
+    }
+
+
+def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]:
+    """Mistakes of a caller that the graph cannot turn into errors."""
+    fixed = groups[0].form != "internal"
+    genai = request.io == "genai"
+    if fixed:
+        yield "Caches must start finite (zeroed), with each output bound to its input's buffer."
+    if fixed and genai:
+        yield (
+            "In any step but the first, the longest row must fill the step: columns of zeros at "
+            "the end of attention_mask are taken for unused capacity."
+        )
+        yield (
+            "In genai, call get_logits() before appending straight after generate_next_token(), "
+            "or the last generated token never reaches the cache."
+        )
+    if not genai:
+        yield "position_ids feed RoPE and position tables only. Masks count from write_indices."
+    if any(planned.uses("ring") for planned in groups):
+        yield (
+            "Once a ring has wrapped, a rewind to anywhere but 0 may need keys that it has "
+            "dropped, and the graph cannot tell. genai refuses it for a text model, but not for "
+            "one with media. `needs = [rewind]` turns rings off."
+        )
+    blocks = masks.blocks_of(*(e for p in groups for e in (p.group.mask, p.group.bias)))
+    if any(isinstance(kind, masks.Runs) for kind in blocks):
+        yield (
+            "A block's tokens must arrive in one step. A one-token step is a block of its own, "
+            "so a block fed token by token is not noticed. Leave genai's chunk_size unset."
+        )
+    if request.cuda:
+        yield (
+            "CUDA does not check indices: a length beyond the capacity, a left-padded mask or a "
+            "split block is an error only on the CPU provider."
+        )
+        yield "Kernel choices on CUDA are predicted from ONNX Runtime's source, not measured."
+    if request.cuda and fixed:
+        yield f"A max_length that is not a multiple of {ALIGNMENT} leaves masked layers unfused."
+    if request.cuda and not request.target.supports("large_head_mixed"):
+        yield (
+            "On this release, one process cannot run both an internal and a fixed-buffer model "
+            "whose heads are larger than 128."
+        )

@@ -1,0 +1,83 @@
+"""What is asked for, with defaults filled in: the input to every planning step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attnc.diagnostics import Diagnostic, error, warning
+from attnc.meaning import masks
+from attnc.meaning.attention import Group
+from attnc.meaning.model import Spec
+from attnc.meaning.proofs import MaskFacts, analyse, check_range
+from attnc.options import Io, Need
+from attnc.targets.target import Target
+
+DEFAULT_CAPACITY = 8192
+LARGEST_CAPACITY = 1 << 24  # positions are exact in f32 up to here
+# A masked key length that is a multiple of this reaches CUDA's memory-efficient kernel safely.
+ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    target: Target
+    capacity: int
+    io: Io
+    without: frozenset[str]
+
+    @property
+    def cuda(self) -> bool:
+        return self.target.provider == "cuda"
+
+    def needs(self, need: Need) -> bool:
+        return need in self.spec.cache.needs
+
+    def prove(self, group: Group) -> MaskFacts:
+        if group.bias:
+            check_range(group.bias, self.capacity, group.at("bias"))
+        return analyse(group.mask, group.heads, self.capacity, group.at("mask"))
+
+
+def aligned(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
+
+
+def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
+    limit, why = min(_limits(spec))
+    asked, span = spec.cache.capacity, spec.spans.get("capacity")
+    if asked is not None and asked > limit:
+        raise error(
+            f"a capacity of {asked} is beyond {why}", span, f"use a capacity of at most {limit}"
+        )
+    capacity = asked or min(DEFAULT_CAPACITY, limit)
+    for group in spec.model.groups:
+        for blocks in masks.blocks_of(group.mask, group.bias):
+            if isinstance(blocks, masks.Prefix) and blocks.length > capacity:
+                raise error(
+                    f"a prefix of {blocks.length} tokens does not fit a capacity of {capacity}",
+                    group.at("mask"),
+                    "shorten the prefix or raise the capacity",
+                )
+    if spec.target.provider != "cuda" or capacity % ALIGNMENT == 0:
+        return capacity, []
+    rounded = aligned(capacity) - (ALIGNMENT if aligned(capacity) > limit else 0) or capacity
+    message = (
+        f"the capacity is {rounded}, not {capacity}: CUDA's fused kernels need a multiple of "
+        f"{ALIGNMENT}"
+    )
+    return rounded, [warning(message, span)]
+
+
+def _limits(spec: Spec) -> list[tuple[int, str]]:
+    limits = [(LARGEST_CAPACITY, f"attnc's limit of {LARGEST_CAPACITY}")]
+    if positions := spec.model.positions:
+        limits.append((positions, f"the model's {positions} positions"))
+    for group in spec.model.groups:
+        if group.rope and (limit := group.rope.limit):
+            why = (
+                f"the {limit} positions that the RoPE of `{group.name}` suits; past them its "
+                "frequencies change, and cached keys would go stale"
+            )
+            limits.append((limit, why))
+    return limits
