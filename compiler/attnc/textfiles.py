@@ -1,9 +1,12 @@
-"""Reading text and JSON as people really save them."""
+"""Text and JSON files as people really save them."""
 
 from __future__ import annotations
 
 import codecs
 import json
+import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,24 @@ def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
             hint="save the file as UTF-8",
         ) from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def rewrite_text(path: StrPath, text: str) -> None:
+    """Replace a user's file in one step, keeping its permissions, its CRLFs and links to it."""
+    real = Path(path).resolve()
+    try:
+        if b"\r\n" in real.read_bytes():
+            text = text.replace("\n", "\r\n")
+        with tempfile.TemporaryDirectory(prefix=".attnc-", dir=real.parent) as scratch:
+            fresh = Path(scratch, real.name)
+            with fresh.open("wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(real, fresh)
+            fresh.replace(real)
+    except OSError as problem:
+        raise error(f"cannot write `{path}`: {problem.strerror or problem}") from None
 
 
 def read_json(path: StrPath) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attnc import limits
-from attnc.diagnostics import AttncError, Span, error
+from attnc.diagnostics import Span, error
 from attnc.meaning.attention import Group, Layer
 from attnc.meaning.evaluator import Evaluator
 from attnc.meaning.fields import Fields
@@ -93,8 +93,7 @@ def _checkpoint(fields: Fields, folder: Path, options: Options) -> Checkpoint | 
     place = kind("a folder or a hub id", lambda v: isinstance(v, str) and v != "" and "\0" not in v)
     location, revision = fields.get("weights", place), fields.get("revision", TEXT)
     if revision is not None and "weights" not in fields.spans:
-        mistake: AttncError = error("`revision` needs `weights`", fields.spans["revision"])
-        fields.errors.append(mistake)
+        fields.errors.append(error("`revision` needs `weights`", fields.spans["revision"]))
     if (override := options.get("weights")) is not None:
         chosen = os.fspath(override)
         return Checkpoint(chosen, revision if chosen == location else None, Path.cwd(), None)

@@ -19,6 +19,7 @@ from attnc.meaning.kinds import (
     NUMBER,
     POSITIVE,
     TEXT,
+    WHOLE,
     Given,
     instance,
     list_of,
@@ -60,6 +61,11 @@ def _length(call: Call) -> int:
 @_LIBRARY.function("xs")
 def len_(call: Call) -> Value:
     return len(call.get("xs", LIST))
+
+
+@_LIBRARY.function("n")
+def text(call: Call) -> Value:
+    return str(call.get("n", WHOLE))
 
 
 @_LIBRARY.function("xs", "start", "f")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from attnc.diagnostics import Span, did_you_mean, error
+from attnc.diagnostics import AttncError, Span, did_you_mean, error
 from attnc.meaning.kinds import Arguments
 from attnc.meaning.values import Builtin, Value
 from attnc.syntax import tree
@@ -62,7 +62,9 @@ class Signature:
         known = None if self.parameters is None else set(self.parameters)
         for index, name in enumerate(names):
             if name is None:
-                bound[self._by_position(index, names, span)] = None
+                if (parameter := self._by_position(index, names, span)) in bound:
+                    raise AttncError  # two parameters share a name, which is reported there
+                bound[parameter] = None
             elif name.text in bound:
                 raise error(f"`{name.text}` is given twice", name.span)
             elif known is None or name.text in known:

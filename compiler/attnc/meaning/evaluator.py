@@ -128,7 +128,7 @@ class Evaluator:
         try:
             if isinstance(function, Closure):
                 return self._run(function, bound)
-            self.spend(sum(len(a.value) for a in arguments if _is_read(function, a)) // 4, span)
+            self.spend(_items_read(function, arguments) // 4, span)
             defaults = {name: Given(value, span) for name, value in function.defaults.items()}
             return function.run(Call(defaults | bound, function.name, span, self))
         except AttncError as mistake:
@@ -247,9 +247,11 @@ class Evaluator:
             return self.given(node.body, scope).value
 
 
-def _is_read(function: Builtin, argument: Given) -> bool:
-    """Whether a built-in may go through the items of this argument."""
-    return isinstance(argument.value, tuple) and function.name not in ("len", "require", "record")
+def _items_read(function: Builtin, arguments: Sequence[Given]) -> int:
+    """How many list items a built-in may go through."""
+    if function.name in ("len", "require", "record"):
+        return 0
+    return sum(len(given.value) for given in arguments if isinstance(given.value, tuple))
 
 
 def _promised(keyword: str, name: str, given: Given) -> Value:

@@ -117,6 +117,7 @@ POSITIVE: Kind[float] = kind(
     "a positive number that fits f32",
     lambda value: is_number(value) and SMALLEST_F32 < value < LARGEST_F32,
 )
+WHOLE: Kind[int] = kind("a whole number", is_whole)
 COUNT = whole(1)
 INDEX = whole(0)
 TOKENS = list_of("a list of token ids", INDEX)

@@ -95,8 +95,9 @@ class _Reader:
         if standard:
             known = standard_modules()
             if dotted not in known:
-                hint = did_you_mean(dotted, known) or f"the stdlib has {', '.join(known)}"
-                raise error(f"the stdlib has no `{dotted}`", statement.span, hint)
+                near = did_you_mean(".".join(statement.path[1:]), (name[4:] for name in known))
+                listed = near or f"it has {', '.join(known)}"
+                raise error(f"the stdlib has no `{dotted}`", statement.span, listed)
             path = known[dotted]
         else:
             path = folder.joinpath(*statement.path).with_suffix(".kv")

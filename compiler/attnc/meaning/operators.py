@@ -11,7 +11,7 @@ from attnc import limits
 from attnc.diagnostics import Span, did_you_mean, error
 from attnc.meaning import formulas, tensors
 from attnc.meaning.attention import Layer
-from attnc.meaning.kinds import LIST, Given, kind
+from attnc.meaning.kinds import LIST, WHOLE, Given
 from attnc.meaning.program import Tensor, Weight
 from attnc.meaning.values import (
     Builtin,
@@ -48,6 +48,10 @@ _ARITHMETIC: Mapping[str, Callable[[Any, Any], Any]] = {
     "**": op.pow,
     "min": min,
     "max": max,
+}
+_LIST_HINTS = {
+    "+": "`+` joins two lists; put a single item in brackets",
+    "*": "write `repeat(x, n)` or `cycle(xs, n)`",
 }
 
 
@@ -90,7 +94,7 @@ def index(evaluator: Evaluator, owner: Given, at: Given, span: Span) -> Value:
     if isinstance(at.value, Term):
         evaluator.spend(len(items), span)
         return formulas.per_head(items, at.value, span)
-    position: int = kind("a whole number", is_whole).take(at, "an index")
+    position = WHOLE.take(at, "an index")
     if not -len(items) <= position < len(items):
         raise error(f"index {position} is outside a list of length {len(items)}", at.span)
     return items[position]
@@ -117,16 +121,15 @@ def member(owner: Value, name: tree.Name) -> Value:
 
 
 def checked_number(value: float, span: Span) -> float:
-    if not math.isfinite(value) or (is_whole(value) and abs(value) >= limits.WHOLE_NUMBER):
+    if abs(value) >= (limits.WHOLE_NUMBER if is_whole(value) else math.inf):
         raise error("this number is too large", span)
     return value
 
 
 def _calculate(operator: str, a: float, b: float, span: Span) -> float:
     try:
-        if operator == "**" and is_whole(b) and b > 64 and abs(a) > 1:
-            a = float(a) if not is_whole(a) else math.inf  # a huge whole power would never finish
-        result = _ARITHMETIC[operator](a, b)
+        endless = operator == "**" and is_whole(a) and abs(a) > 1 and b > 64
+        result = math.inf if endless else _ARITHMETIC[operator](a, b)
     except ZeroDivisionError:
         raise error("this divides by zero", span) from None
     except OverflowError:
@@ -159,6 +162,8 @@ def _equal(evaluator: Evaluator, left: Value, right: Value, span: Span) -> bool:
 
 
 def _hint(operator: str, a: Value, b: Value) -> str | None:
+    if operator == "+" and {type(a), type(b)} == {str, int}:
+        return "`text(n)` gives a whole number's digits"
     for value in (a, b):
         if isinstance(value, Closure | Builtin):
             return f"call the function with its arguments: `{value.name}(...)`"
@@ -167,8 +172,5 @@ def _hint(operator: str, a: Value, b: Value) -> str | None:
         if isinstance(value, Weight):
             return "combine a weight with a tensor first, as in `x + x * w`"
         if isinstance(value, tuple):
-            return "write `repeat(x, n)` or `cycle(xs, n)`" if operator == "*" else _JOINING
+            return _LIST_HINTS.get(operator)
     return None
-
-
-_JOINING = "`+` joins two lists; put a single item in brackets"

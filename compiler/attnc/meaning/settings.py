@@ -31,6 +31,7 @@ from attnc.syntax import tree
 from attnc.targets.table import NEWEST
 from attnc.targets.target import Target, resolve
 
+_QUOTE_IT = 'as a number, 1.30 would be 1.3; write it in quotes, like "1.30"'
 _OVERRIDES = list_of(
     'a list of pairs like ["*.down_proj.weight", int8]',
     kind("a pair", lambda v: isinstance(v, tuple) and len(v) == 2 and isinstance(v[0], str)),
@@ -108,7 +109,9 @@ def _overridden(written: _Written, options: Options) -> _Written:
             changes[name] = choose(name, str(given[name]), choices)
     for name in ("ort", "genai"):
         if given.get(name) is not None:
-            changes[name] = _pin(Given(given[name], None), f"`{name}`")  # type: ignore[arg-type]
+            if not isinstance(given[name], str):
+                raise error(f"`{name}` must be a text, not {given[name]!r}", hint=_QUOTE_IT)
+            changes[name] = given[name]
     if given.get("opset") is not None:
         changes["opset"] = given["opset"]
     if changes.get("quant") == "none":  # the flag means no quantisation at all
@@ -119,8 +122,7 @@ def _overridden(written: _Written, options: Options) -> _Written:
 
 def _pin(given: Given, what: str) -> str:
     if is_number(given.value):
-        hint = 'as a number, 1.30 would be 1.3; write it in quotes, like "1.30"'
-        raise error(f"{what} must be a text, not the number {given.value}", given.span, hint)
+        raise error(f"{what} must be a text, not the number {given.value}", given.span, _QUOTE_IT)
     return TEXT.take(given, what)
 
 

@@ -86,9 +86,9 @@ def _upstream(program: Program, tensor: Tensor) -> set[Tensor]:
 
 def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
     for tensor in model.decoder.tensors:
-        by_token = isinstance(tensor.op, Lookup) and tensor.inputs[0].op == Input("tokens")
-        if by_token and isinstance(tensor.op, Lookup) and tensor.op.table.shape[0] < model.vocab:
-            table = tensor.op.table
+        if not isinstance(tensor.op, Lookup) or tensor.inputs[0].op != Input("tokens"):
+            continue
+        if (table := tensor.op.table).shape[0] < model.vocab:
             yield error(
                 f"the decoder gives {model.vocab} logits, but `{table.name}` has rows for only "
                 f"{table.shape[0]} tokens",

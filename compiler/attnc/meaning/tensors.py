@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
 from attnc import limits
@@ -94,10 +95,8 @@ def lookup(call: Call) -> Value:
     indices, table = call.get("indices", INDICES), call.get("table", WEIGHT)
     if len(table.shape) < 2:
         raise error("a table needs at least two axes, [rows, width]", call.at("table"))
-    width = 1
-    for length in table.shape[1:]:
-        width *= length
-    COUNT.take(Given(width, call.at("table")), "the width of a table's row")
+    row = Given(math.prod(table.shape[1:]), call.at("table"))
+    width = COUNT.take(row, "the width of a table's row")
     return _make(call, ops.Lookup(table), width, indices)
 
 

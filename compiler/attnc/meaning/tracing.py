@@ -18,6 +18,7 @@ from attnc.meaning.kinds import (
     TENSOR,
     TEXT,
     Given,
+    Kind,
     instance,
     kind,
     list_of,
@@ -63,14 +64,14 @@ def decoder(call: Call) -> Value:
 
 @LIBRARY.function("genai_type", "image", audio=None)
 def media(call: Call) -> Value:
-    image, audio = (
-        kind(f"an `{name}_encoder(...)`", lambda v, n=name: isinstance(v, Medium) and v.kind == n)  # type: ignore[misc]
-        for name in ("image", "audio")
-    )
-    seen, heard = call.get("image", image), call.get("audio", optional(audio))
+    seen, heard = call.get("image", _medium("image")), call.get("audio", optional(_medium("audio")))
     if heard and heard.encoder.token == seen.encoder.token:
         raise error("images and audio need different placeholder tokens", call.span)
     return Media(call.get("genai_type", TEXT), seen.encoder, heard.encoder if heard else None)
+
+
+def _medium(name: str) -> Kind[Medium]:
+    return kind(f"an `{name}_encoder(...)`", lambda v: isinstance(v, Medium) and v.kind == name)
 
 
 @LIBRARY.function("token", "width", "encode", "processor")

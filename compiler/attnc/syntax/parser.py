@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
@@ -18,7 +19,7 @@ from attnc.syntax.builder import Builder
 FORMAT = "1"
 
 _HEADER = re.compile(r"(?:\s|#[^\n]*+)*+(?:kv[^\S\n]+([^\s#]+))?")
-_CONTINUES_A_LINE = {"then", "else", "and", "or", ",", "}"}
+CONTINUES_A_LINE = {"then", "else", "and", "or", ",", "}"}
 
 
 def parse(source: Source) -> tree.Module:
@@ -82,7 +83,7 @@ def _check_format(source: Source) -> None:
 
 
 def _statements(tokens: Sequence[Token]) -> list[tree.Node]:
-    parser = _lark().parse_interactive()
+    parser: Any = _lark().parse_interactive()  # Lark does not annotate it
     fed: list[Token] = []
     brackets: list[Token] = []
     for token, following in pairwise([*tokens, None]):
@@ -90,7 +91,7 @@ def _statements(tokens: Sequence[Token]) -> list[tree.Node]:
         choices = parser.choices()
         if token.type == "NEWLINE":
             continued = following is not None and (
-                following.type == "NEWLINE" or str(following) in _CONTINUES_A_LINE
+                following.type == "NEWLINE" or str(following) in CONTINUES_A_LINE
             )
             if continued or "NEWLINE" not in choices or (brackets and brackets[-1] != "{"):
                 continue
