@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 
@@ -34,3 +35,26 @@ def snapshot(request, tmp_path):
         assert text == file.read_text(encoding="utf-8")
 
     return check
+
+
+@pytest.fixture
+def handmade(tmp_path, monkeypatch):
+    """A small spec and checkpoint that the test may change. See tests/support/handmade.py."""
+    from tests.support.handmade import Handmade
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return Handmade(tmp_path)
+
+
+@pytest.fixture
+def refused(snapshot):
+    """`with refused():` expects an AttncError, and compares it with the test's snapshot."""
+    from attnc import AttncError
+
+    @contextlib.contextmanager
+    def expect():
+        with pytest.raises(AttncError) as raised:
+            yield
+        snapshot(raised.value)
+
+    return expect

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +16,66 @@ from attnc.checkpoints.shards import FLOATS
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import error
 from attnc.meaning.program import Weight
-from attnc.planning.storage import Dense, Part, Quantised, Storage, Stored
+from attnc.planning.storage import Dense, Quantised, Storage, Stored
+
+_Pieces = tuple[NDArray[Any], ...]
+# More threads would only queue for the interpreter's lock.
+_THREADS = 4
 
 
 def write_data(
     path: Path, tensors: Tensors, storage: Storage, advance: Callable[[int], None]
 ) -> None:
     """Write a new file. `advance` is told the size of each piece."""
-    with path.open("xb") as file:
-        for item in storage.items:
-            ends = [storage.offsets[blob.name] for blob in item.blobs]
-            for part in item.parts:
-                for pieces in _encoded(item, part, tensors):
-                    for index, piece in enumerate(pieces):
-                        file.seek(ends[index])
-                        file.write(np.ascontiguousarray(piece).view(np.uint8).data)
-                        ends[index] += piece.nbytes
-                        advance(piece.nbytes)
+    with path.open("xb") as file, ThreadPoolExecutor(_THREADS) as pool:
+        ends = dict(storage.offsets)
+        for item, pieces in _encoded(tensors, storage, pool):
+            for blob, piece in zip(item.blobs, pieces, strict=True):
+                file.seek(ends[blob.name])
+                file.write(np.ascontiguousarray(piece).view(np.uint8).data)
+                ends[blob.name] += piece.nbytes
+                advance(piece.nbytes)
 
 
-def _encoded(item: Stored, part: Part, tensors: Tensors) -> Iterator[tuple[NDArray[Any], ...]]:
-    """For each block of the part, what it adds to each of the item's blobs."""
-    importance = _importance(item, tensors) if isinstance(item, Quantised) else None
-    for block in tensors.blocks(part):
-        if part.weight and not _finite(block):
-            raise error(
-                f"`{part.weight.name}` holds NaN or infinity",
-                part.weight.origin,
-                "the checkpoint is damaged; download or save it again",
-            )
-        with np.errstate(over="ignore"):
-            if isinstance(item, Dense):
-                values = (
-                    block.astype(np.float32) + np.float32(item.offset) if item.offset else block
-                )
-                floats = values.astype(FLOATS[item.blob.element.upper()], copy=False)
-                pieces: tuple[NDArray[Any], ...] = (floats,)
-            else:
-                scale_type = FLOATS[item.scales.element.upper()]
-                values = block.astype(np.float32, copy=False)
-                pieces = quantise(values, item.bits, item.block, scale_type, importance)
-                floats = pieces[1]
-        if part.weight and floats.itemsize == 2 and floats is not block and not _finite(floats):
-            raise _overflow(part.weight, item, float(np.abs(values.astype(np.float32)).max()))
-        yield pieces
+def _encoded(
+    tensors: Tensors, storage: Storage, pool: Executor
+) -> Iterator[tuple[Stored, _Pieces]]:
+    """Each block's pieces in order, with a bounded number of blocks in memory."""
+    pending: deque[tuple[Stored, Future[_Pieces]]] = deque()
+    for item in storage.items:
+        gains = _gains(item, tensors) if isinstance(item, Quantised) else None
+        for part in item.parts:
+            for block in tensors.blocks(part):
+                pending.append((item, pool.submit(_encode, item, part.weight, block, gains)))
+                if len(pending) > _THREADS:
+                    oldest, future = pending.popleft()
+                    yield oldest, future.result()
+    yield from ((item, future.result()) for item, future in pending)
+
+
+def _encode(
+    item: Stored, weight: Weight | None, block: NDArray[Any], gains: NDArray[np.float32] | None
+) -> _Pieces:
+    """What a block of rows adds to each of the item's blobs."""
+    if weight and not _finite(block):
+        raise error(
+            f"`{weight.name}` holds NaN or infinity",
+            weight.origin,
+            "the checkpoint is damaged; download or save it again",
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        if isinstance(item, Dense):
+            values = block.astype(np.float32) + np.float32(item.offset) if item.offset else block
+            floats = values.astype(FLOATS[item.blob.element.upper()], copy=False)
+            pieces: _Pieces = (floats,)
+        else:
+            values = block.astype(np.float32, copy=False)
+            scale_type = FLOATS[item.scales.element.upper()]
+            pieces = quantise(values, item.bits, item.block, scale_type, gains)
+            floats = pieces[1]
+    if weight and floats.itemsize == 2 and floats is not block and not _finite(floats):
+        raise _overflow(weight, item, float(np.abs(values.astype(np.float32)).max()))
+    return pieces
 
 
 def _finite(block: NDArray[Any]) -> bool:
@@ -67,7 +85,7 @@ def _finite(block: NDArray[Any]) -> bool:
     return bool((block.view(integers) & infinity).max() != infinity)
 
 
-def _importance(item: Quantised, tensors: Tensors) -> NDArray[np.float32] | None:
+def _gains(item: Quantised, tensors: Tensors) -> NDArray[np.float32] | None:
     """How large each input is expected to be, from the weights of the norm that made it."""
     if not item.norm or not item.norm.weight:
         return None

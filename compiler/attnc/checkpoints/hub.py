@@ -156,11 +156,13 @@ def _explained(hub_id: str, revision: str | None, span: Span | None) -> Iterator
         if isinstance(cause, OSError) and cause.filename:
             raise  # about a file in the cache, not about the network
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            reason = "HF_HUB_OFFLINE is set, and the cache does not hold it"
         raise _Unreachable(
             *error(
                 f"cannot download `{hub_id}`: {reason}",
                 span,
-                "check the network, the proxy and HF_HUB_OFFLINE, or give a local copy with "
+                "check the network, or give a local copy with "
                 "`--weights DIR`; `--no-weights` compiles the graph alone",
             ).diagnostics
         ) from None

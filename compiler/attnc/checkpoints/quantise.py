@@ -1,4 +1,7 @@
-"""Rounds blocks of weights to 4 or 8 bits, with no calibration data."""
+"""Rounds blocks of weights to 4 or 8 bits, with no calibration data.
+
+Only elementwise arithmetic in a fixed order is used, so every machine writes the same bytes.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,83 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+# The grids that are tried, as fractions of the one that just spans a block. At 4 bits it pays to
+# clip the extremes for a finer step. At 8 bits the trials only look for luckier roundings.
+_SPANS = {4: (1.0, 1.04, 0.96, 0.92, 0.88, 0.84), 8: (1.0, 1.004, 1.008)}
+_FITS_IN_CACHE = 1 << 16
+
 
 def quantise(
-    rows: Floats, bits: int, block: int, scale_type: np.dtype[Any], importance: Floats | None
+    rows: Floats, bits: int, block: int, scale_type: np.dtype[Any], gains: Floats | None
 ) -> tuple[NDArray[np.uint8], NDArray[Any], NDArray[np.uint8]]:
-    """Packed codes, scales and packed zero points. A weight is `(code - zero) * scale`."""
-    count, top = len(rows), 2**bits - 1
-    x = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(count, -1, block)
-    low, high = np.minimum(x.min(2), 0), np.maximum(x.max(2), 0)
-    scales = np.maximum((high - low) / top, 1e-7).astype(scale_type)
-    step = scales.astype(np.float32)
-    zeros = np.clip(np.rint(-low / step), 0, top)
-    codes = np.clip(np.rint(x / step[..., None]) + zeros[..., None], 0, top)
-    return _packed(codes.reshape(count, -1), bits), scales, _packed(zeros, bits)
+    """Packed codes, scales and packed zero points. A weight is `(code - zero) * scale`.
+
+    `gains` are the expected sizes of the inputs that the columns multiply.
+    """
+    count, columns = rows.shape
+    padding = -columns % block
+    costs = np.pad(_costs(gains, columns), (0, padding))
+    step = max(_FITS_IN_CACHE // columns, 1)
+    tiled = np.tile(costs, min(step, count)).reshape(-1, block).T.copy()
+    pieces = []
+    for first in range(0, count, step):
+        # One block in each column, so that sums over a block run along whole rows.
+        x = np.pad(rows[first : first + step], ((0, 0), (0, padding))).reshape(-1, block).T.copy()
+        codes, scales, zeros = _search(x, tiled[:, : x.shape[1]], bits, scale_type)
+        pieces.append((codes.astype(np.uint8).T, scales, zeros.astype(np.uint8)))
+    codes, scales, zeros = (np.concatenate(p).reshape(count, -1) for p in zip(*pieces, strict=True))
+    return _packed(codes, bits), scales, _packed(zeros, bits)
 
 
-def _packed(codes: Floats, bits: int) -> NDArray[np.uint8]:
+def _costs(gains: Floats | None, columns: int) -> Floats:
+    """What a unit of squared error costs in each column. None is free: gains are only a guess."""
+    if gains is None or not 0 < gains.max() < np.inf:
+        return np.ones(columns, np.float32)
+    return np.maximum(np.square(gains / gains.max()), np.float32(1e-4))
+
+
+def _search(
+    x: Floats, costs: Floats, bits: int, scale_type: np.dtype[Any]
+) -> tuple[Any, NDArray[Any], Any]:
+    """Rounds to each trial grid, fits the scale to those codes, and keeps the least costly."""
+    top = 2**bits - 1
+    low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
+    least = np.float32(2**-24)  # the smallest step that f16 holds
+    best: list[Any] = []
+    levels, work = np.empty_like(x), np.empty_like(x)
+    for span in _SPANS[bits]:
+        step = np.maximum(high / top * span - low / top * span, least)
+        zero = np.clip(np.rint(top / 2 - (high / 2 + low / 2) / step), 0, top)
+        _round(x, step, zero, top, levels)
+        np.multiply(levels, costs, out=work)
+        fitted = (work * x).sum(0) / np.maximum((work * levels).sum(0), np.float32(1e-12))
+        scale = np.maximum(fitted, least).astype(scale_type).astype(np.float32)
+        np.multiply(levels, scale, out=work)
+        work -= x
+        work *= work
+        work *= costs
+        trial = [work.sum(0), scale, zero]
+        best = (
+            [np.where(trial[0] < best[0], *p) for p in zip(trial, best, strict=True)]
+            if best
+            else trial
+        )
+    _, scale, zero = best
+    _round(x, scale, zero, top, levels)
+    return levels + zero, scale.astype(scale_type), zero
+
+
+def _round(x: Floats, step: Any, zero: Any, top: int, out: Floats) -> None:
+    np.divide(x, step, out=out)
+    np.rint(out, out=out)
+    np.maximum(out, -zero, out=out)
+    np.minimum(out, top - zero, out=out)
+
+
+def _packed(codes: NDArray[Any], bits: int) -> NDArray[Any]:
     """Two 4-bit codes share a byte, the first in its low half."""
-    whole = codes.astype(np.uint8)
     if bits == 8:
-        return whole
-    whole = np.pad(whole, ((0, 0), (0, whole.shape[1] % 2)))
-    return (whole[:, ::2] | whole[:, 1::2] << 4).astype(np.uint8)
+        return codes
+    even: NDArray[Any] = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
+    packed: NDArray[Any] = even[:, ::2] | even[:, 1::2] << 4
+    return packed

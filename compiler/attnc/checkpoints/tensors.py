@@ -69,10 +69,11 @@ def open_checkpoint(folder: Path, model: Model) -> Tensors:
 
 def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArray[Any]]:
     step = max(BLOCK_ELEMENTS * rows // math.prod(entry.shape), 1)
-    if transposed:  # each block costs a read for every column, so take longer strips
-        step *= 8
-    for first in range(0, rows, step):
-        yield entry.rows(rows, first, min(first + step, rows), transposed)
+    # Rows of a transposed tensor cost a read for every column, so several blocks are read at once.
+    strip = step * (8 if transposed else 1)
+    for first in range(0, rows, strip):
+        read = entry.rows(rows, first, min(first + strip, rows), transposed)
+        yield from (read[start : start + step] for start in range(0, len(read), step))
 
 
 def _renamed(

@@ -27,7 +27,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 
-_LARGEST_FILE = 128 << 20
+LARGEST_FILE = 128 << 20
 # The byte 0x01, as byte-fallback and byte-level vocabularies spell it.
 _CONTROL_TOKENS = ("<0x01>", "\u0101")
 
@@ -77,8 +77,8 @@ def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
 
 
 def _contents(path: Path) -> bytes:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise error(f"{path} is larger than the limit of {_LARGEST_FILE >> 20} MiB")
+    if path.stat().st_size > LARGEST_FILE:
+        raise error(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")
     return path.read_bytes()
 
 

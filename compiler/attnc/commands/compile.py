@@ -83,7 +83,9 @@ def compile_all(
     for name in first.spec.target_names[1:]:
         options["target"] = name
         plans[name] = plan_spec(spec, **options)
-    return {name: compile_plan(p, _folder(spec, out) / name, no_weights) for name, p in plans.items()}
+    return {
+        name: compile_plan(p, _folder(spec, out) / name, no_weights) for name, p in plans.items()
+    }
 
 
 def _folder(spec: StrPath, out: StrPath | None) -> Path:

@@ -1,0 +1,145 @@
+"""The real hub client, against a small hub on this machine."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+from urllib.parse import urlparse
+
+import pytest
+from huggingface_hub import constants
+
+from attnc.checkpoints.locate import locate, pinned_revision
+from attnc.meaning.model import Checkpoint
+from tests.support.handmade import contents
+
+COMMIT = "c0" * 20
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlparse(self.path).path
+        hub.requests.append(path)
+        headers, status, body = {"X-Repo-Commit": COMMIT}, 200, b""
+        if hub.refusal:
+            status, headers["X-Error-Code"] = hub.refusal
+        elif path.startswith("/api/"):
+            files = [{"rfilename": name} for name in contents(hub.folder)]
+            body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": files}).encode()
+        else:
+            body = (hub.folder / path.partition(f"{COMMIT}/")[2]).read_bytes()
+            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(handmade, monkeypatch):
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.requests, server.refusal = handmade.folder, [], None
+    url = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(handmade.root / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    handmade.json("config.json")
+    server.checkpoint = Checkpoint("owner/model", None, handmade.root, None)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_a_compile_needs_is_downloaded(handmade, hub):
+    handmade.shard()
+    handmade.json("tokenizer.json")
+    needed = contents(handmade.folder)
+    (handmade.folder / "onnx").mkdir()
+    for name in (
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+        "modeling.py",
+        "onnx/config.json",
+    ):
+        (handmade.folder / name).write_text("unwanted")
+
+    assert set(contents(locate(hub.checkpoint, weights=False))) == {"config.json", "tokenizer.json"}
+    assert contents(locate(hub.checkpoint)) == needed
+
+
+def test_a_cached_model_needs_no_request(hub):
+    assert pinned_revision("owner/model", "main") == COMMIT
+    folder = locate(hub.checkpoint)
+    hub.requests.clear()
+    assert locate(hub.checkpoint) == folder
+    assert pinned_revision("owner/model", None) == folder.name == COMMIT
+    assert hub.requests == []
+
+
+def test_offline_a_model_that_another_program_cached_is_used(handmade, hub, monkeypatch):
+    folder = locate(hub.checkpoint)
+    shutil.rmtree(handmade.root / "cache")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(hub.checkpoint) == folder
+
+
+def test_a_repository_in_the_cache_stands_for_its_snapshot(handmade, hub, refused):
+    folder = locate(hub.checkpoint)
+    assert locate(Checkpoint("hub/models--owner--model", None, handmade.root, None)) == folder
+    with refused():
+        locate(Checkpoint("hub/models--owner--model", "v2", handmade.root, None))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [(403, "GatedRepo"), (404, "RepoNotFound"), (404, "RevisionNotFound"), (403, "Other")],
+    ids=lambda refusal: refusal[1],
+)
+def test_the_hub_refuses(handmade, hub, refused, refusal):
+    hub.refusal = refusal
+    with refused():
+        locate(Checkpoint("owner/model", "v2", handmade.root, None))
+
+
+def test_no_network(hub, refused, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused():
+        locate(hub.checkpoint)
+
+
+def test_only_pickles(handmade, hub, refused):
+    handmade.file.rename(handmade.folder / "pytorch_model.bin")
+    with refused():
+        locate(hub.checkpoint)
+
+
+def test_the_disk_is_checked_before_the_download(handmade, hub, refused, monkeypatch):
+    handmade.file.write_bytes(bytes(300_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**6, free=10**5))
+    with refused():
+        locate(hub.checkpoint)
+    assert not (handmade.root / "hub").exists()
+
+
+@pytest.mark.parametrize("location", ["./gone", "model.kv"], ids=["missing", "file"])
+def test_a_path_is_not_tried_on_the_hub(handmade, hub, refused, location):
+    with refused():
+        locate(Checkpoint(location, None, handmade.root, None))
+    assert hub.requests == []

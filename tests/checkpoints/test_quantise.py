@@ -1,0 +1,44 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from attnc.checkpoints.quantise import quantise
+
+
+def round_trip(rows, bits, scale_type=np.float16, gains=None):
+    codes, scales, zeros = quantise(rows, bits, 32, np.dtype(scale_type), gains)
+    if bits == 4:
+        codes, zeros = (np.dstack([a & 15, a >> 4]).reshape(len(a), -1) for a in (codes, zeros))
+    levels = codes.reshape(*scales.shape, 32) - zeros[:, : scales.shape[1], None].astype(np.float32)
+    return (levels * scales[..., None].astype(np.float32)).reshape(len(rows), -1)[
+        :, : rows.shape[1]
+    ]
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("scale_type", [np.float16, ml_dtypes.bfloat16])
+def test_it_beats_plain_rounding(bits, scale_type):
+    rows, top = normal(1000, 96) * 0.02, 2**bits - 1
+    blocks = rows.reshape(-1, 32)
+    low = blocks.min(1, keepdims=True)
+    step = (blocks.max(1, keepdims=True) - low) / top
+    zero = np.rint(-low / step)
+    plain = (np.clip(np.rint(blocks / step) + zero, 0, top) - zero) * step
+    assert np.std(round_trip(rows, bits, scale_type) - rows) < np.std(plain - blocks)
+
+
+def test_columns_with_large_inputs_are_kept_closer():
+    rows, gains = normal(500, 64), np.where(np.arange(64) % 16, 1, 10).astype(np.float32)
+    plain, weighted = ((round_trip(rows, 4, gains=g) - rows) * gains for g in (None, gains))
+    assert weighted.std() < 0.85 * plain.std()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_blocks_of_zeros_of_one_sign_and_of_odd_length(bits):
+    rows = np.stack([np.zeros(70), np.full(70, 3.0), np.full(70, -3.0)]).astype(np.float32)
+    for gains in (None, np.zeros(70, np.float32)):
+        assert np.allclose(round_trip(rows, bits, gains=gains), rows, rtol=2e-3, atol=0)
