@@ -14,16 +14,34 @@ if TYPE_CHECKING:
     from attnc.commands.compile import Compiled, compile, compile_all
     from attnc.commands.fmt import fmt
     from attnc.commands.init import init
+    from attnc.commands.lock import Bumped, Checked, bump, check, lock
     from attnc.commands.plan import Explanation, explain
+    from attnc.commands.probe import probe, skip_list
+    from attnc.commands.profile import profile
     from attnc.commands.run import run
     from attnc.commands.verify import verify
     from attnc.diagnostics import AttncError, Diagnostic
+    from attnc.locking.changes import Change
     from attnc.options import Options
     from attnc.runtime.driver import Driver
+    from attnc.runtime.probing.findings import Finding, ProbeReport
+    from attnc.runtime.profiling import Profile
     from attnc.verification.results import Verification
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
 _HOMES = {
+    "Bumped": "commands.lock",
+    "Checked": "commands.lock",
+    "bump": "commands.lock",
+    "check": "commands.lock",
+    "lock": "commands.lock",
+    "Change": "locking.changes",
+    "probe": "commands.probe",
+    "skip_list": "commands.probe",
+    "ProbeReport": "runtime.probing.findings",
+    "Finding": "runtime.probing.findings",
+    "profile": "commands.profile",
+    "Profile": "runtime.profiling",
     "AttncError": "diagnostics",
     "Benchmark": "benchmark.results",
     "Compiled": "commands.compile",
@@ -45,20 +63,32 @@ _HOMES = {
 __all__ = [
     "AttncError",
     "Benchmark",
+    "Bumped",
+    "Change",
+    "Checked",
     "Compiled",
     "Diagnostic",
     "Driver",
     "Explanation",
+    "Finding",
     "Options",
+    "ProbeReport",
+    "Profile",
     "Verification",
     "__version__",
     "bench",
+    "bump",
+    "check",
     "compile",
     "compile_all",
     "explain",
     "fmt",
     "init",
+    "lock",
+    "probe",
+    "profile",
     "run",
+    "skip_list",
     "verify",
 ]
 

@@ -43,18 +43,23 @@ def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
 
 
 def rewrite_text(path: StrPath, text: str) -> None:
-    """Replace a user's file in one step, keeping its permissions, its CRLFs and links to it."""
+    """Replace a user's text file, keeping its CRLFs."""
+    crlf = b"\r\n" in Path(path).read_bytes()
+    replace_file(path, (text.replace("\n", "\r\n") if crlf else text).encode())
+
+
+def replace_file(path: StrPath, data: bytes) -> None:
+    """Write a file in one step. An existing one keeps its permissions and the links to it."""
     real = Path(path).resolve()
     try:
-        if b"\r\n" in real.read_bytes():
-            text = text.replace("\n", "\r\n")
         with tempfile.TemporaryDirectory(prefix=".attnc-", dir=real.parent) as scratch:
             fresh = Path(scratch, real.name)
             with fresh.open("wb") as file:
-                file.write(text.encode())
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            shutil.copymode(real, fresh)
+            if real.exists():
+                shutil.copymode(real, fresh)
             fresh.replace(real)
     except OSError as problem:
         raise error(f"cannot write `{path}`: {problem.strerror or problem}") from None

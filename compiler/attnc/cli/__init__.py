@@ -23,6 +23,11 @@ _COMMANDS = [
     "run",
     "verify",
     "bench",
+    "profile",
+    "check",
+    "lock",
+    "bump",
+    "probe",
 ]
 
 app = typer.Typer(

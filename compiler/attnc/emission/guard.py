@@ -1,12 +1,13 @@
 """A check, on constants alone, that stops a release which would compute the graph wrongly.
 
-It runs one tiny attention whose result is 0 where the kernel is right and 1 where it is not, and
+It runs one tiny attention whose result is 0 where the kernel is right and more where it is not, and
 uses that as an index into a list of one. A good release folds all of it away when it loads the
 model. A bad one raises an index error that quotes the node's name, and the name is the message.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -27,8 +28,8 @@ def release_guard(b: Builder, plan: Plan) -> Value | None:
 
 def guard(b: Builder, capability: str, release: str) -> Value:
     with b.scope("/release_guard"):
-        index = b("Squeeze", b.cast(WITNESSES[capability](b), "i64"))
-        message = f"this model needs ONNX Runtime {release} or later (for {capability})"
+        index = b("ReduceSum", b.cast(WITNESSES[capability](b), "i64"), keepdims=0)
+        message = f"this model needs ONNX Runtime {release} or later, for {capability}"
         return b("Gather", [0], index, name=message)
 
 
@@ -38,9 +39,14 @@ def _keys(b: Builder, *values: float, element: Element = "f32") -> Value:
 
 
 def _causal_alignment(b: Builder) -> Value:
-    # With no cache a lone query sees the first key only. The releases that misalign is_causal
-    # with nonpad_kv_seqlen drop the flag here, and this needs a node less than showing that.
-    return b("Attention", _keys(b, 0), _keys(b, 0, 0), _keys(b, 0, 3), is_causal=1)
+    # The first of two queries should see two of the three keys, whose values cancel.
+    given = _keys(b, 0, 0), _keys(b, 0, 0, 0), _keys(b, 3, -3, 0)
+    return b("Attention", *given, None, None, None, [3], is_causal=1)
+
+
+def _empty_row(b: Builder) -> Value:
+    zero = _keys(b, 0)
+    return b("IsNaN", b("Attention", zero, zero, zero, _keys(b, -math.inf)))
 
 
 def _nonpad(b: Builder) -> Value:
@@ -71,7 +77,7 @@ def _window_edge(b: Builder) -> Value:
         kv_num_heads=1,
         local_window_size=1,
     )
-    return b("ReduceMin", attended)
+    return attended
 
 
 # ORT folds constants with its CPU kernels on every provider, so a witness tells releases apart.
@@ -80,7 +86,7 @@ WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
     "nonpad": _nonpad,
     "causal_nonpad": _causal_alignment,
-    "masked_row_zero": _causal_alignment,
+    "masked_row_zero": _empty_row,
     "softcap_mask": _softcap_order,
     "scores_raw": _softcap_order,
     "scores_capped": _softcap_order,

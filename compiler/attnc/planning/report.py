@@ -129,9 +129,9 @@ def _explain_group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
         f"attention {group.name}: {_count(group.heads, 'head')} over "
         f"{_count(group.kv_heads, 'KV head')} of {group.head_dim}"
     )
-    yield f"  layers: {_ranges([layer.index for layer in planned.layers])}"
+    yield f"  layers: {ranges([layer.index for layer in planned.layers])}"
     if borrowers := [layer.index for layer in planned.layers if layer.lender is not None]:
-        yield f"  borrowing a cache: {_ranges(borrowers)}"
+        yield f"  borrowing a cache: {ranges(borrowers)}"
     yield f"  form: {planned.form} ({planned.reason})"
     yield from (f"    not {form}: {why}" for form, why in planned.rejected.items())
     yield f"  cache: {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
@@ -168,7 +168,7 @@ def _count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _ranges(indices: Sequence[int]) -> str:
+def ranges(indices: Sequence[int]) -> str:
     present = set(indices)
     starts = [i for i in indices if i - 1 not in present]
     ends = [i for i in indices if i + 1 not in present]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -84,6 +84,15 @@ class Capability:
         return None
 
 
+@dataclass(frozen=True)
+class CudaOperators:
+    """Operators with a CUDA kernel for these element types, given the capability `needs`."""
+
+    names: Sequence[str]
+    types: Sequence[str]
+    needs: str = "attention"
+
+
 def _row(data: Mapping[str, Any]) -> Row:
     return Row(
         provider=data.get("provider"),
@@ -97,16 +106,16 @@ def _row(data: Mapping[str, Any]) -> Row:
     )
 
 
-DATA = tomllib.loads(Path(__file__).with_name("table.toml").read_text(encoding="utf-8"))
+_DATA = tomllib.loads(Path(__file__).with_name("table.toml").read_text(encoding="utf-8"))
 
-LOWEST_OPSET: int = DATA["opsets"]["lowest"]
-OPSET_CEILING: int = DATA["opsets"]["ceiling"]
-IR_VERSIONS: Mapping[int, int] = {int(k): v for k, v in DATA["opsets"]["ir_version"].items()}
+LOWEST_OPSET: int = _DATA["opsets"]["lowest"]
+OPSET_CEILING: int = _DATA["opsets"]["ceiling"]
+IR_VERSIONS: Mapping[int, int] = {int(k): v for k, v in _DATA["opsets"]["ir_version"].items()}
 RELEASES: Mapping[Version, Release] = {
-    Version.parse(series): Release(**fields) for series, fields in DATA["onnxruntime"].items()
+    Version.parse(series): Release(**fields) for series, fields in _DATA["onnxruntime"].items()
 }
 GENAI_RELEASES: Mapping[Version, Version] = {
-    Version.parse(genai): Version.parse(ort) for genai, ort in DATA["genai"].items()
+    Version.parse(genai): Version.parse(ort) for genai, ort in _DATA["genai"].items()
 }
 CAPABILITIES: Mapping[str, Capability] = {
     name: Capability(
@@ -116,8 +125,15 @@ CAPABILITIES: Mapping[str, Capability] = {
         fields.get("opset", LOWEST_OPSET),
         tuple(map(_row, fields["rows"])),
     )
-    for name, fields in DATA["capability"].items()
+    for name, fields in _DATA["capability"].items()
 }
+CUDA_OPERATORS = tuple(CudaOperators(**fields) for fields in _DATA["cuda_operators"])
 NAMES: tuple[str, ...] = tuple(CAPABILITIES)
 OLDEST, NEWEST = min(RELEASES), max(RELEASES)
 OLDEST_GENAI, NEWEST_GENAI = min(GENAI_RELEASES), max(GENAI_RELEASES)
+
+
+def is_newer(one: str, other: str) -> bool:
+    """For any two version texts, by their leading numbers."""
+    first, second = ([int(n) for n in re.findall(r"[0-9]{1,9}", v)[:3]] for v in (one, other))
+    return first >= second and one != other

@@ -31,6 +31,11 @@ class Target:
     def ir_version(self) -> int:
         return table.IR_VERSIONS[self.opset]
 
+    @property
+    def highest_opset(self) -> int:
+        """The highest opset that the pinned release loads, whatever attnc's ceiling."""
+        return _highest_opset(self.ort)
+
     def supports(self, name: str) -> bool:
         """Whether the pinned release and every later known one have the capability."""
         return self.opset >= CAPABILITIES[name].opset and self._released(name)
@@ -147,6 +152,15 @@ def resolve(
     return target, warnings
 
 
+def bare_release(provider: Provider, ort: str) -> tuple[Target, list[Diagnostic]]:
+    """A release to ask the table about, even one that no model can be compiled for."""
+    pin, warnings = _pin("ORT", ort, table.OLDEST, table.NEWEST, None)
+    dtype: DType = "f16" if provider == "cuda" else "f32"
+    opset = _opset(pin, None, None)
+    target = Target(provider, provider, pin, default_genai(pin), opset, False, dtype, "none", ())
+    return target, warnings
+
+
 def default_genai(ort: Version) -> Version:
     """The newest known genai whose wheel installs beside that ORT."""
     fitting = (genai for genai, needs in table.GENAI_RELEASES.items() if ort.reaches(needs))
@@ -178,8 +192,12 @@ def _forced_pair(ort: Version, genai: Version, span: Span | None) -> list[Diagno
     return [warning(message, span, f"genai {default_genai(ort)} installs with ORT {ort}")]
 
 
+def _highest_opset(ort: Version) -> int:
+    return table.RELEASES[max(known for known in table.RELEASES if ort.reaches(known))].opset
+
+
 def _opset(ort: Version, stated: int | None, span: Span | None) -> int:
-    loads = table.RELEASES[max(known for known in table.RELEASES if ort.reaches(known))].opset
+    loads = _highest_opset(ort)
     default = min(loads, table.OPSET_CEILING)
     if stated is None:
         return default

@@ -1,0 +1,158 @@
+"""`attnc lock`, `check` and `bump`. None needs weights, a network, or ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+from attnc._version import __version__
+from attnc.commands.arguments import Progress, quiet
+from attnc.commands.plan import plan
+from attnc.diagnostics import AttncError, Diagnostic, error, raise_together
+from attnc.locking import lockfile
+from attnc.locking.changes import Change, compare, describe
+from attnc.locking.digests import wording
+from attnc.locking.pins import with_pin
+from attnc.locking.record import Record, record
+from attnc.meaning.modules import read_files
+from attnc.options import Options, StrPath, check_names
+from attnc.targets.table import is_newer
+from attnc.textfiles import replace_file
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A spec that plans. `changes` lead from its lock to the present, and `cause` says why."""
+
+    spec: Path
+    targets: tuple[str, ...]
+    changes: tuple[Change, ...]
+    cause: str | None
+    warnings: tuple[Diagnostic, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.changes
+
+    def __str__(self) -> str:
+        if self.ok:
+            return f"{self.spec}: ok ({', '.join(self.targets)})"
+        heading = f"{lockfile.path_for(self.spec)} is stale: {self.cause}"
+        return "\n".join([heading, *describe(self.changes)])
+
+
+@dataclass(frozen=True)
+class Bumped:
+    """What a new pin changes. `written` lists the spec and its lock, if they were written."""
+
+    spec: Path
+    changes: tuple[Change, ...]
+    written: tuple[Path, ...]
+    warnings: tuple[Diagnostic, ...]
+
+    def __str__(self) -> str:
+        lines = describe(self.changes) or [f"{self.spec} already has that pin"]
+        if self.changes and all(change.path in (("ort",), ("genai",)) for change in self.changes):
+            lines.append("the plan stays as it is")
+        return "\n".join([*lines, *(f"wrote {path}" for path in self.written)])
+
+
+def lock(spec: StrPath, *, progress: Progress = quiet) -> Path:
+    """Write `SPEC.lock`, a record of each target's plan and operator counts, and return its path.
+
+    It replaces only a lock file of attnc's. `progress` is given each warning.
+    """
+    path = Path(spec)
+    records, warnings = _records(path, {})
+    for warning in warnings:
+        progress(warning)
+    return lockfile.write(path, lockfile.Lock(__version__, wording(read_files(path)), records))
+
+
+def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) -> Checked:
+    """Plan every target of a spec, or the one named. A spec that does not plan raises.
+
+    With `locked`, compare the plans with `SPEC.lock`: the result's `ok` is false if it is stale.
+    """
+    path = Path(spec)
+    check_names(options)
+    if locked:
+        _refuse_overrides("--locked", options)
+    records, warnings = _records(path, options)
+    if not locked:
+        return Checked(path, tuple(records), (), None, warnings)
+    old = lockfile.read(path)
+    every = options.get("target") is None
+    changes = compare({n: r for n, r in old.targets.items() if every or n in records}, records)
+    return Checked(path, tuple(records), changes, _cause(path, old) if changes else None, warnings)
+
+
+def bump(spec: StrPath, *, write: bool = False, **options: Unpack[Options]) -> Bumped:
+    """What pinning every target, or the one named, to the release `ort` would change.
+
+    With `write`, edit the pins in place and write the lock. If either fails, nothing is changed.
+    """
+    path = Path(spec)
+    check_names(options)
+    if options.get("ort") is None:
+        raise error("there is no release to bump to", hint='give one, like `ort="1.28"`')
+    unpinned: Options = {**options, "ort": None}
+    if write:
+        _refuse_overrides("--write", unpinned)
+    before, _ = _records(path, unpinned)
+    after, warnings = _records(path, options)
+    written = _write_pin(path, after) if write else ()
+    return Bumped(path, compare(before, after), written, warnings)
+
+
+def _records(spec: Path, options: Options) -> tuple[dict[str, Record], tuple[Diagnostic, ...]]:
+    names: Iterable[str | None] = [options.get("target")]
+    if options.get("target") is None:
+        names = [block.name.text for block in read_files(spec)[-1].module.blocks("target")] or names
+    plans, errors = [], []
+    for name in names:
+        chosen: Options = {**options, "target": name}
+        try:
+            plans.append(plan(spec, **chosen))
+        except AttncError as mistake:
+            errors.append(mistake)
+    raise_together(errors)
+    warnings = dict.fromkeys(warning for planned in plans for warning in planned.warnings)
+    return {planned.target.name: record(planned) for planned in plans}, tuple(warnings)
+
+
+def _write_pin(spec: Path, records: Mapping[str, Record]) -> tuple[Path, ...]:
+    lockfile.require_replaceable(lockfile.path_for(spec))
+    original, pin = spec.read_bytes(), next(iter(records.values()))["ort"]
+    edited = with_pin(read_files(spec)[-1], original, records, pin)
+    if edited == original:
+        return (lock(spec),)
+    replace_file(spec, edited)
+    try:
+        return spec, lock(spec)
+    except BaseException:
+        replace_file(spec, original)
+        raise
+
+
+def _cause(spec: Path, old: lockfile.Lock) -> str:
+    edited = old.spec != wording(read_files(spec))
+    if old.attnc == __version__:
+        return "the spec has changed" if edited else "the lock was edited, or attnc itself was"
+    age = "a newer" if is_newer(__version__, old.attnc) else "an older"
+    versions = f"{age} attnc ({__version__}) than the one that wrote the lock ({old.attnc})"
+    if edited:
+        return f"the spec has changed, and this is {versions}"
+    return f"the spec is unchanged, and the cause is {versions}"
+
+
+def _refuse_overrides(flag: str, options: Options) -> None:
+    for name, value in options.items():
+        if name != "target" and value not in (None, [], {}):
+            other = "--feature" if name == "features" else f"--{name}"
+            raise error(
+                f"`{other}` cannot be combined with `{flag}`",
+                hint="a lock records the spec as it is written, so make that change in the spec",
+            )

@@ -1,0 +1,1 @@
+"""Lock files: a record of what a spec compiles to, and what differs between two such records."""

@@ -1,0 +1,64 @@
+"""What a lock keeps of one target's plan: the decisions, without the prose that explains them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from attnc.emission import graphs
+from attnc.emission.graph import Graph
+from attnc.locking.digests import mathematics
+from attnc.planning.plan import Decision, GroupPlan, Plan
+from attnc.planning.report import ranges
+
+Record = dict[str, Any]
+
+
+def record(plan: Plan) -> Record:
+    target = plan.target
+    ort, genai = target.oldest_for(plan.relies_on)
+    return {
+        "provider": target.provider,
+        "ort": str(target.ort),
+        "genai": str(target.genai),
+        "opset": target.opset,
+        "dtype": target.dtype,
+        "quant": target.quant,
+        "quant_overrides": dict(target.quant_overrides),
+        "mathematics": mathematics(plan.model),
+        "requires": {"ort": ort, "genai": genai},
+        "features": dict(sorted(plan.spec.features.items())),
+        "abilities": {need: why is None for need, why in plan.abilities.items()},
+        "capacity": plan.capacity,
+        "logits": plan.logits,
+        "cache_bytes": sum(plan.cache_bytes(planned) for planned in plan.groups),
+        "weight_bytes": plan.storage.bytes,
+        "optimisations": _chosen(plan.decisions),
+        "attention": {planned.group.name: _group(plan, planned) for planned in plan.groups},
+        "graphs": {name: _graph(graph) for name, graph in graphs.build(plan).items()},
+    }
+
+
+def _group(plan: Plan, planned: GroupPlan) -> Record:
+    return {
+        "layers": ranges([layer.index for layer in planned.layers]),
+        "form": planned.form,
+        "slots": planned.slots,
+        "cache_bytes": plan.cache_bytes(planned),
+        "kernels": {phase: expected.kernel for phase, expected in planned.kernels.items()},
+        "optimisations": _chosen(planned.decisions),
+        "workarounds": {
+            w.capability: w.name + (f" until ORT {w.retired_in}" if w.retired_in else "")
+            for w in planned.workarounds
+        },
+    }
+
+
+def _chosen(decisions: Iterable[Decision]) -> list[str]:
+    return sorted(decision.name for decision in decisions if decision.on)
+
+
+def _graph(graph: Graph) -> Record:
+    counts = Counter(node.op for node in graph.all_nodes())
+    return {"nodes": counts.total(), "operators": dict(sorted(counts.items()))}

@@ -1,0 +1,1 @@
+"""Tests of the installed runtime against the capability table."""
