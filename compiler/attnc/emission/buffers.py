@@ -10,14 +10,14 @@ from attnc.emission.masks import Grid
 from attnc.emission.sharing import Shared, counting, once, require_zero
 from attnc.emission.step import Step
 from attnc.meaning.attention import Group
-from attnc.planning.request import ALIGNMENT
+from attnc.targets.kernels import KEY_ALIGNMENT
 
 Bounds = tuple[Value, Value]
 
 
 @dataclass(frozen=True)
 class Cache:
-    """K and V after the write. A step of several tokens reads `wide`, which is in position order."""
+    """K and V after the write. A step of several tokens reads `wide`, in position order."""
 
     present: tuple[Value, ...]
     wide: tuple[Value, ...]
@@ -180,7 +180,7 @@ class RingBuffer(Buffer):
             return b("Mul", b("Min", self.slots(), b("ReduceMax", step.start)), several)
         # CUDA's shapes may not depend on data. The rows that align the length are out of reach.
         count = b("Mul", self.slots(), several)
-        return b("Add", count, b("Mod", b("Sub", b("Neg", count), step.size), ALIGNMENT))
+        return b("Add", count, b("Mod", b("Sub", b("Neg", count), step.size), KEY_ALIGNMENT))
 
     @once
     def _origin(self) -> Value:

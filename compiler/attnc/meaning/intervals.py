@@ -21,7 +21,7 @@ Range = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Rows:
-    """`together` says whether the pair is in one block. A prefix left out of it goes by position."""
+    """`together` says whether a pair is in one block. A prefix left out goes by position."""
 
     q: Range
     k: Range

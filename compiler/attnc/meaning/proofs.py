@@ -131,7 +131,7 @@ class _Search:
     def never(
         self, visible: bool, keys: Keys, cases: list[Together]
     ) -> tuple[bool, Witness | None]:
-        """Prove that the mask is never `visible` on those keys, or find the first query where it is."""
+        """Prove that the mask is never `visible` on those keys, or find where it first is."""
         self._work = 0
         try:
             for together in cases:
@@ -170,7 +170,7 @@ class _Search:
         return found
 
     def _round(self, visible: bool, rows: Array, together: Together) -> tuple[Array, Array]:
-        """Split (q, head, first key, last key) columns: those that are `visible`, and open halves."""
+        """Of (q, head, first key, last key) columns: the `visible` ones, and open halves."""
         rows = rows[:, rows[2] <= rows[3]]
         q, head, low, high = rows
         self._work += self._cost * max(q.size, 1000)

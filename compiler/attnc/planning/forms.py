@@ -13,6 +13,7 @@ from attnc.meaning.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.request import Request
+from attnc.targets.kernels import WIDEST_FLASH_HEAD
 
 _GQA_HEAD_MULTIPLE = 8
 
@@ -47,7 +48,7 @@ def choose_forms(request: Request, facts: Mapping[Group, MaskFacts]) -> dict[Gro
     return choices
 
 
-def needed(form: Form, group: Group, facts: MaskFacts, capacity: int) -> list[str]:
+def needed(request: Request, group: Group, facts: MaskFacts, form: Form) -> list[str]:
     """The capabilities without which a form cannot be right, workarounds or not."""
     match form:
         case "internal":
@@ -57,9 +58,16 @@ def needed(form: Form, group: Group, facts: MaskFacts, capacity: int) -> list[st
         case "maskless":
             softcap = ["softcap_mask"] if group.softcap else []
             return ["causal_nonpad", "tensor_scatter", "nonpad", "attention_dtype", *softcap]
-    if gqa_takes_bias(group, facts):
-        return ["gqa", "gqa_bias", *(["gqa_bidirectional"] if facts.looks_ahead else [])]
-    return ["gqa", *(["gqa_window"] if facts.reach < capacity else [])]
+    biased = gqa_takes_bias(group, facts)
+    used = {
+        "gqa": True,
+        "gqa_bias": biased,
+        "gqa_bidirectional": facts.looks_ahead,
+        "gqa_window": not biased and facts.reach < request.capacity,
+        "gqa_shared_kv": request.borrows(group),
+        "gqa_large_head": group.head_dim > WIDEST_FLASH_HEAD,
+    }
+    return [name for name, is_used in used.items() if is_used]
 
 
 def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
@@ -71,9 +79,7 @@ def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
 def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
     if found := _unmet_need(request, form) or _inexpressible(request, group, facts, form):
         return found
-    names = needed(form, group, facts, request.capacity)
-    if form == "gqa" and _borrows(request, group):
-        names.append("gqa_shared_kv")
+    names = needed(request, group, facts, form)
     lacking = [name for name in names if not request.target.supports(name)]
     return request.target.lack(lacking[0]) if lacking else None
 
@@ -83,6 +89,8 @@ def _unmet_need(request: Request, form: Form) -> str | None:
         return "the spec needs `beams`, and genai's beam search cannot use fixed buffers"
     if form == "internal" and request.needs("graph_capture"):
         return "the spec needs `graph_capture`, and a growing cache changes shape on every step"
+    if form == "internal" and request.needs("rewind") and not request.rewinds_growing_cache:
+        return "the spec needs `rewind`, and genai cannot rewind growing caches of unequal shapes"
     if form in ("internal", "gqa") and request.io == "explicit":
         return "`--io explicit` feeds write indices, which this form cannot take"
     return None
@@ -101,10 +109,6 @@ def _inexpressible(request: Request, group: Group, facts: MaskFacts, form: Form)
     if form == "gqa" and not facts.sees_self:
         return "a query may see no key, for which GroupQueryAttention defines no result"
     return None
-
-
-def _borrows(request: Request, group: Group) -> bool:
-    return any(la.group is group and la.lender is not None for la in request.spec.model.layers)
 
 
 def _best(

@@ -8,17 +8,18 @@ from dataclasses import replace
 from attnc.meaning.attention import Group
 from attnc.options import Form
 from attnc.planning.plan import Phase
-from attnc.targets.kernels import Call, Prediction, predict
+from attnc.targets.kernels import FLASH, Call, Prediction, predict, predict_gqa
 from attnc.targets.target import Target
 
 
 def expected_kernels(
-    target: Target, group: Group, form: Form, used: Set[str]
+    target: Target, group: Group, form: Form, used: Set[str], gqa_bias: bool
 ) -> dict[Phase, Prediction]:
     """`used` names the group's optimisations and workarounds."""
     if form == "gqa":
-        both = Prediction("GroupQueryAttention", "the contrib operator picks its own kernel")
-        return {"prefill": both, "decode": both}
+        call = replace(_maskless(group), mask=gqa_bias)
+        single = replace(call, single_query=True)
+        return {"prefill": predict_gqa(target, call), "decode": predict_gqa(target, single)}
     plain = Prediction("MatMul", "plain operators stand in for Attention")
     if "plain_attention" in used:
         return {"prefill": plain, "decode": plain}
@@ -44,7 +45,7 @@ def expected_kernels(
 def reaches_fused_unfolded(target: Target, group: Group) -> bool:
     """Whether, with no mask, the group gets a kernel that folding would not improve on."""
     kernel = predict(target, _maskless(group)).kernel
-    return group.heads == group.kv_heads or kernel.lower() == "flash"
+    return group.heads == group.kv_heads or kernel == FLASH
 
 
 def _maskless(group: Group) -> Call:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from attnc.meaning import masks
 from attnc.options import Need
 from attnc.planning.plan import GroupPlan
-from attnc.planning.request import ALIGNMENT, Request
+from attnc.planning.request import Request
+from attnc.targets.kernels import KEY_ALIGNMENT
 
 
 def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str | None]:
@@ -23,10 +24,14 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
         capture = request.target.lack("graph_capture")
     elif any(planned.group.scores for planned in groups):
         capture = "genai allocates score outputs anew on every step"
-    ring = any(planned.uses("ring") for planned in groups)
+    rewind = None
+    if any(planned.uses("ring") for planned in groups):
+        rewind = "a ring forgets what has left its window"
+    elif grows and not request.rewinds_growing_cache:
+        rewind = "genai cannot rewind a growing cache whose layers differ in shape"
     return {
         "beams": None if grows else "genai's beam search cannot use fixed buffers",
-        "rewind": "a ring forgets what has left its window" if ring else None,
+        "rewind": rewind,
         "graph_capture": capture,
     }
 
@@ -54,6 +59,11 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
             "dropped, and the graph cannot tell. genai refuses it for a text model, but not for "
             "one with media. `needs = [rewind]` turns rings off."
         )
+    if groups[0].form == "gqa" and not request.target.supports("gqa_padded_steps"):
+        yield (
+            "GroupQueryAttention on this release fails on a batch's later step of several tokens, "
+            "and on a padded batch with a ring."
+        )
     blocks = masks.blocks_of(*(e for p in groups for e in (p.group.mask, p.group.bias)))
     if any(isinstance(kind, masks.Runs) for kind in blocks):
         yield (
@@ -67,7 +77,7 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
         )
         yield "Kernel choices on CUDA are predicted from ONNX Runtime's source, not measured."
     if request.cuda and fixed:
-        yield f"A max_length that is not a multiple of {ALIGNMENT} leaves masked layers unfused."
+        yield f"A max_length that is not a multiple of {KEY_ALIGNMENT} leaves masked layers unfused."
     if request.cuda and not request.target.supports("large_head_mixed"):
         yield (
             "On this release, one process cannot run both an internal and a fixed-buffer model "

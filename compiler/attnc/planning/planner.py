@@ -11,7 +11,7 @@ from attnc.meaning.model import Spec
 from attnc.meaning.proofs import MaskFacts
 from attnc.options import IOS, Need, Options, choose
 from attnc.planning import limits, tuning
-from attnc.planning.forms import Choice, choose_forms, needed
+from attnc.planning.forms import Choice, choose_forms, gqa_takes_bias, needed
 from attnc.planning.genai import genai_needs, settle_logits
 from attnc.planning.kernels import expected_kernels
 from attnc.planning.plan import Decision, GroupPlan, Plan
@@ -88,11 +88,11 @@ def _plan_group(
     used = {d.name for d in decisions if d.on} | {w.name for w in workarounds}
     layers = tuple(layer for layer in request.spec.model.layers if layer.group is group)
 
-    relied_on += needed(form, group, facts, request.capacity)
+    relied_on += needed(request, group, facts, form)
     relied_on += ["causal_nonpad"] if "causal_tiles" in used else []
-    if form == "gqa":
-        relied_on += ["gqa_window_cache"] if ring.on else []
-        relied_on += ["gqa_shared_kv"] if any(la.lender is not None for la in layers) else []
+    relied_on += ["gqa_window_cache"] if form == "gqa" and ring.on else []
+    if form == "gqa" and request.target.supports("gqa_padded_steps"):
+        relied_on.append("gqa_padded_steps")
     planned = GroupPlan(
         group=group,
         layers=layers,
@@ -103,7 +103,7 @@ def _plan_group(
         slots=slots if ring.on else request.capacity,
         decisions=decisions,
         workarounds=workarounds,
-        kernels=expected_kernels(request.target, group, form, used),
+        kernels=expected_kernels(request.target, group, form, used, gqa_takes_bias(group, facts)),
     )
     return planned, relied_on
 
@@ -113,14 +113,16 @@ def _keep_on_device(
 ) -> tuple[Request, list[Diagnostic]]:
     """Step down an opset where that keeps common operators on the GPU, or else warn."""
     target = request.target
-    if not request.cuda or target.supports("device_ops"):
+    if not request.cuda:
         return request, []
     older = replace(target, opset=target.opset - 1)
     needs_newer = any(choice.form in ("external", "maskless") for choice in choices.values())
-    if not target.opset_stated and not needs_newer and older.supports("device_ops"):
-        return replace(request, target=older), []
-    message = f"parts of this graph will run on the CPU: {target.lack('device_ops')}"
-    return request, [warning(message, request.spec.spans.get("ort"))]
+    if not (target.supports("device_ops") or target.opset_stated or needs_newer):
+        target = older if older.supports("device_ops") else target
+    lacking = [name for name in ("device_ops", "device_small_ops") if not target.supports(name)]
+    messages = [f"parts of this graph will run on the CPU: {target.lack(n)}" for n in lacking[:1]]
+    span = request.spec.spans.get("ort")
+    return replace(request, target=target), [warning(message, span) for message in messages]
 
 
 def _check_capture(request: Request, abilities: Mapping[Need, str | None]) -> list[Diagnostic]:

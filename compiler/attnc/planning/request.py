@@ -8,14 +8,14 @@ from attnc.diagnostics import Diagnostic, error, warning
 from attnc.meaning import masks
 from attnc.meaning.attention import Group
 from attnc.meaning.model import Spec
+from attnc.meaning.program import Input, Lookup
 from attnc.meaning.proofs import MaskFacts, analyse, check_range
 from attnc.options import Io, Need
+from attnc.targets.kernels import KEY_ALIGNMENT
 from attnc.targets.target import Target
 
 DEFAULT_CAPACITY = 8192
 LARGEST_CAPACITY = 1 << 24  # positions are exact in f32 up to here
-# A masked key length that is a multiple of this reaches CUDA's memory-efficient kernel safely.
-ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,15 @@ class Request:
     def needs(self, need: Need) -> bool:
         return need in self.spec.cache.needs
 
+    def borrows(self, group: Group) -> bool:
+        layers = self.spec.model.layers
+        return any(layer.group is group and layer.lender is not None for layer in layers)
+
+    @property
+    def rewinds_growing_cache(self) -> bool:
+        """genai rewinds a growing cache only if all layers have one shape; attnc's driver any."""
+        return len({(group.kv_heads, group.head_dim) for group in self.spec.model.groups}) == 1
+
     def prove(self, group: Group) -> MaskFacts:
         if group.bias:
             check_range(group.bias, self.capacity, group.at("bias"))
@@ -40,11 +49,11 @@ class Request:
 
 
 def aligned(length: int) -> int:
-    return -(-length // ALIGNMENT) * ALIGNMENT
+    return -(-length // KEY_ALIGNMENT) * KEY_ALIGNMENT
 
 
 def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
-    limit, why = min(_limits(spec))
+    limit, why = min(_limits(spec), key=lambda found: found[0])
     asked, span = spec.cache.capacity, spec.spans.get("capacity")
     if asked is not None and asked > limit:
         raise error(
@@ -59,12 +68,12 @@ def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
                     group.at("mask"),
                     "shorten the prefix or raise the capacity",
                 )
-    if spec.target.provider != "cuda" or capacity % ALIGNMENT == 0:
+    if spec.target.provider != "cuda" or capacity % KEY_ALIGNMENT == 0:
         return capacity, []
-    rounded = aligned(capacity) - (ALIGNMENT if aligned(capacity) > limit else 0) or capacity
+    rounded = aligned(capacity) - (KEY_ALIGNMENT if aligned(capacity) > limit else 0) or capacity
     message = (
         f"the capacity is {rounded}, not {capacity}: CUDA's fused kernels need a multiple of "
-        f"{ALIGNMENT}"
+        f"{KEY_ALIGNMENT}"
     )
     return rounded, [warning(message, span)]
 
@@ -73,6 +82,10 @@ def _limits(spec: Spec) -> list[tuple[int, str]]:
     limits = [(LARGEST_CAPACITY, f"attnc's limit of {LARGEST_CAPACITY}")]
     if positions := spec.model.positions:
         limits.append((positions, f"the model's {positions} positions"))
+    for tensor in spec.model.decoder.tensors:
+        if isinstance(tensor.op, Lookup) and tensor.inputs[0].op == Input("positions"):
+            table = tensor.op.table
+            limits.append((table.shape[0], f"the {table.shape[0]} rows of `{table.name}`"))
     for group in spec.model.groups:
         if group.rope and (limit := group.rope.limit):
             why = (

@@ -11,7 +11,8 @@ from attnc.meaning.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.plan import Decision
-from attnc.planning.request import ALIGNMENT, Request, aligned
+from attnc.planning.request import Request, aligned
+from attnc.targets.kernels import KEY_ALIGNMENT
 
 TILE = 128  # queries
 
@@ -59,7 +60,9 @@ def decide_rings(
     if "gqa" in forms.values() and request.cuda and len(reaches) > 1:
         unequal = Decision("ring", False, "CUDA needs each buffer to equal its window")
         return dict.fromkeys(decisions, unequal), request.capacity
-    return decisions, _slots(request, max(reaches, default=request.capacity), [*forms.values()][0])
+    return decisions, _slots(
+        request, max(reaches, default=request.capacity), next(iter(forms.values()))
+    )
 
 
 def tune_group(
@@ -92,7 +95,7 @@ def tune_group(
             (group.bias or not facts.fills_reach, "a bias is present, or the mask is not a window"),
             (
                 ring_slots != facts.reach,
-                f"the ring is not exactly the window ({ALIGNMENT}-aligned)",
+                f"the ring is not exactly the window ({KEY_ALIGNMENT}-aligned)",
             ),
             (plain or not reaches_fused_unfolded(target, group), "it would not reach Flash"),
         )
@@ -110,6 +113,7 @@ def tune_group(
             "plain_decode",
             scores,
             capture,
+            (not fold.on and group.heads != group.kv_heads, "MatMul needs folded heads"),
             (target.dtype != "f32", f"the CPU has no fast MatMul in {target.dtype}"),
         ),
         tiles,
@@ -126,7 +130,7 @@ def tune_group(
 
 def _decide_ring(request: Request, group: Group, facts: MaskFacts, form: Form) -> Decision:
     names = ["genai_short_buffers"] if request.io == "genai" else []
-    borrowed = any(la.group is group and la.lender is not None for la in request.spec.model.layers)
+    borrowed = request.borrows(group)
     biased = group.bias or masks.blocks_of(group.mask) or not facts.fills_reach
     return decide(
         request,

@@ -7,6 +7,7 @@ from attnc.meaning.attention import Group
 from attnc.meaning.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.plan import Workaround
+from attnc.targets.kernels import WIDEST_FLASH_HEAD
 from attnc.targets.target import Target
 
 _PLAIN = "MatMul and Softmax in f32 stand in for Attention, with no fused kernel"
@@ -29,6 +30,8 @@ def work_around(
             workarounds.append(Workaround(name, capability, description, retired_in))
 
     want("attention_dtype", "plain_attention", f"{_PLAIN}: Attention is wrong in {target.dtype}")
+    if group.head_dim > WIDEST_FLASH_HEAD and (form == "internal" or group.scores):
+        want("large_head_unfused", "plain_attention", f"{_PLAIN}: its scores would overflow")
     if group.softcap:
         want("softcap_mask", "plain_attention", f"{_PLAIN}: the cap would let hidden keys leak")
     if group.scores:
@@ -47,6 +50,7 @@ def work_around(
         folded = "query heads are folded into rows, so that the kernel sees as many as KV heads"
         if masks.varies_by_head(group.mask, group.bias):
             want("head_mask_grouped", "folded_heads", folded)
+        want("grouped_unfused", "folded_heads", folded)
         if form == "internal":
             want("grouped_mask_past", "folded_heads", folded)
     return tuple(workarounds), relied_on

@@ -10,6 +10,7 @@ from attnc.meaning.attention import Layer
 from attnc.planning.forms import gqa_takes_bias
 from attnc.planning.plan import GroupPlan
 
+_UNUSED_INPUTS = 5  # from head_sink to k_norm_weight
 _FUSED_ROPE_MULTIPLE = 8  # of the number of frequencies
 
 
@@ -31,6 +32,7 @@ class Gqa(CacheForm):
         if rope and (not owns or len(rope.frequencies) % _FUSED_ROPE_MULTIPLE):
             rope = None
         windowed = not self._biased and facts.reach < self.step.plan.capacity
+        counts_pads = "gqa_padded_steps" in self.step.plan.relies_on and owns and not self._biased
         result, *present = b.several(
             "GroupQueryAttention",
             3,
@@ -40,6 +42,8 @@ class Gqa(CacheForm):
             *(self.context.rope.whole_tables(rope) if rope else (None, None)),
             None,
             self._bias() if self._biased else None,
+            *(None,) * _UNUSED_INPUTS,
+            self._real_tokens() if counts_pads else None,
             domain="com.microsoft",
             num_heads=group.heads,
             kv_num_heads=group.kv_heads,
@@ -88,6 +92,10 @@ class Gqa(CacheForm):
     def _lengths(self) -> tuple[Value, Value]:
         b = self.b
         return b.cast(self.step.last_position(), "i32"), b.cast(b("Squeeze", self._total()), "i32")
+
+    @once
+    def _real_tokens(self) -> Value:
+        return self.b.cast(self.b("Add", self.step.last_column(), 1), "i32")
 
     @once
     def _bias(self) -> Value:
