@@ -1,8 +1,10 @@
 """A check, on constants alone, that stops a release which would compute the graph wrongly.
 
-It runs one tiny attention whose result is 0 where the kernel is right and more where it is not, and
-uses that as an index into a list of one. A good release folds all of it away when it loads the
-model. A bad one raises an index error that quotes the node's name, and the name is the message.
+One tiny attention gives 1 where the kernel is right and 0 where it is not, and that is the step
+of a Slice. A good release folds the constants when it loads the model, and then drops the Slice,
+which takes everything. A bad one refuses a step of 0 and quotes the node's name, the message.
+
+The node that fails must not be constant itself: before 1.27, an error while folding has no name.
 """
 
 from __future__ import annotations
@@ -16,21 +18,26 @@ from attnc.emission.graph import Builder, Element, Value
 if TYPE_CHECKING:
     from attnc.planning.plan import Plan
 
+_TO_THE_END = 2**63 - 1
 
-def release_guard(b: Builder, plan: Plan) -> Value | None:
-    """An int64 scalar 0 for the step to depend on, or None if no release is silently wrong."""
+
+def release_guard(b: Builder, plan: Plan, value: Value) -> Value:
+    """`value`, of rank 1, behind a check if some release would load the graph and be wrong.
+
+    ORT drops the Slice only if `value` is the result of a node, and not an input of the graph.
+    """
     capability = plan.target.newest_silent(plan.relies_on)
     if capability is None:
-        return None
+        return value
     needed, _ = plan.target.oldest_for(plan.relies_on)
-    return guard(b, capability, needed)
+    return guard(b, capability, needed, value)
 
 
-def guard(b: Builder, capability: str, release: str) -> Value:
+def guard(b: Builder, capability: str, release: str, value: Value) -> Value:
     with b.scope("/release_guard"):
-        index = b("ReduceSum", b.cast(WITNESSES[capability](b), "i64"), keepdims=0)
+        step = b("ReduceSum", b.cast(WITNESSES[capability](b), "i64"), [0, 1, 2], keepdims=0)
         message = f"this model needs ONNX Runtime {release} or later, for {capability}"
-        return b("Gather", [0], index, name=message)
+        return b("Slice", value, [0], [_TO_THE_END], [0], step, name=message)
 
 
 def _keys(b: Builder, *values: float, element: Element = "f32") -> Value:
@@ -39,34 +46,35 @@ def _keys(b: Builder, *values: float, element: Element = "f32") -> Value:
 
 
 def _causal_alignment(b: Builder) -> Value:
-    # The first of two queries should see two of the three keys, whose values cancel.
-    given = _keys(b, 0, 0), _keys(b, 0, 0, 0), _keys(b, 3, -3, 0)
+    # The second of two queries should see the third key.
+    given = _keys(b, 0, 0), _keys(b, 0, 0, 0), _keys(b, 0, 0, 4.5)
     return b("Attention", *given, None, None, None, [3], is_causal=1)
+
+
+def _nonpad(b: Builder) -> Value:
+    return b("Attention", _keys(b, 0), _keys(b, 0, 0), _keys(b, 1.5, 0), None, None, None, [1])
+
+
+def _softcap_order(b: Builder) -> Value:
+    given = _keys(b, 0), _keys(b, 0, 0), _keys(b, 1.5, -4)
+    return b("Attention", *given, b.const([[True, False]], "bool"), softcap=1.0)
 
 
 def _empty_row(b: Builder) -> Value:
     zero = _keys(b, 0)
-    return b("IsNaN", b("Attention", zero, zero, zero, _keys(b, -math.inf)))
-
-
-def _nonpad(b: Builder) -> Value:
-    return b("Attention", _keys(b, 0), _keys(b, 0, 0), _keys(b, 0, 3), None, None, None, [1])
-
-
-def _softcap_order(b: Builder) -> Value:
-    hide_second = b.const([[True, False]], "bool")
-    return b("Attention", _keys(b, 0), _keys(b, 0, 0), _keys(b, 0, 5), hide_second, softcap=1.0)
+    return b("Equal", b("Attention", zero, zero, zero, _keys(b, -math.inf)), zero)
 
 
 def _half_overflow(b: Builder) -> Value:
-    # 300 * 300 overflows f16 only if the scale comes too late.
-    large, values = _keys(b, 300, element="f16"), _keys(b, 0, element="f16")
-    return b("IsNaN", b("Attention", large, large, values, scale=0.01))
+    # 300 * 300 overflows f16, and gives NaN, only if the scale comes too late.
+    large = _keys(b, 300, element="f16")
+    return b("Not", b("IsNaN", b("Attention", large, large, large, scale=0.01)))
 
 
 def _window_edge(b: Builder) -> Value:
+    # In a window of 1, the second token should not see the first.
     zeros = b.const([[[0.0] * 8] * 2], "f32")
-    values = b.const([[[3.0] * 8, [0.0] * 8]], "f32")
+    values = b.const([[[0.0] * 8, [1.5] + [0.0] * 7]], "f32")
     lengths = b.const([1], "i32"), b.const(2, "i32")
     attended, *_ = b.several(
         "GroupQueryAttention",
@@ -77,11 +85,11 @@ def _window_edge(b: Builder) -> Value:
         kv_num_heads=1,
         local_window_size=1,
     )
-    return attended
+    return b("Unsqueeze", attended, [3])
 
 
-# ORT folds constants with its CPU kernels on every provider, so a witness tells releases apart.
-# Faults that one release fixed together share a witness.
+# Each gives [1, n, m, 1]. ORT folds constants with its CPU kernels whatever the provider, so on
+# CUDA a witness shows the release, not the kernel. One change mended the softcap and the scores.
 WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
     "nonpad": _nonpad,

@@ -24,6 +24,7 @@ class NodeCase:
 
     The inputs at the indices in `constants` are initializers. `in_place` maps an output's index to
     that of the input whose buffer it shares. `opset` is the lowest that the node needs.
+    NaN in an output stands for any value.
     """
 
     op: str

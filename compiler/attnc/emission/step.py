@@ -30,9 +30,8 @@ class Step(Shared):
             self.size = b("Shape", self.ids, start=1)
             self.columns = counting(b, 0, self.size)
             start, self.real, checks = self._explicit() if plan.io == "explicit" else self._masked()
-            checks += [self._check_capacity(start), *self._check_blocks(start)]
-            if guard := release_guard(b, plan):
-                checks.append(guard)
+            checks += [release_guard(b, plan, self._check_capacity(start))]
+            checks += self._check_blocks(start)
             self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
 
     @once

@@ -103,6 +103,14 @@ class Cases:
             in_place={} if borrow else {1: 3, 2: 4},
         )
 
+    def gqa_padded(self) -> NodeCase:
+        """The step of `gqa` again, with two tokens of padding after its real ones."""
+        case = self.gqa()
+        given = [_padded(x, 0.0) for x in case.inputs[:5]]
+        lengths = case.inputs[5], np.array(_KEYS + 2, np.int32)
+        inputs = [*given, *lengths, *[None] * 9, np.array([_KEYS], np.int32)]
+        return replace(case, inputs=inputs, outputs=[_padded(x, np.nan) for x in case.outputs])
+
     def quantised(self, op: str, bits: int) -> NodeCase:
         """Eight rows of two blocks of 32, with the zero point left at its default."""
         levels = self._random.integers(0, 2**bits, (8, 2, 32)).astype(np.uint8)
@@ -142,6 +150,10 @@ class Cases:
 
 def _packed(x: Array) -> Array:
     return x.transpose(0, 2, 1, 3).reshape(1, _KEYS, -1)
+
+
+def _padded(x: Any, fill: float) -> Any:
+    return np.concatenate([x, np.full_like(x[..., :2, :], fill)], axis=-2)
 
 
 def _trim(items: list[Any]) -> list[Any]:
@@ -196,6 +208,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_bias": lambda c: [c.gqa(bias=True)],
     "gqa_bidirectional": lambda c: [c.gqa(causal=0)],
     "gqa_shared_kv": lambda c: [c.gqa(borrow=True)],
+    "gqa_padded_steps": lambda c: [c.gqa_padded()],
     "gqa_large_head": lambda c: [c.gqa(width=512)],
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
     "gather_quantized": lambda c: [c.quantised("GatherBlockQuantized", bits) for bits in (4, 8)],

@@ -90,7 +90,7 @@ def _run(session: Any, model: NodeModel, provider: Provider) -> dict[str, Array]
 
 def _fault(got: Array, right: Array, case: NodeCase) -> str:
     got, right = got.astype(np.float64), right.astype(np.float64)
-    far = ~np.isclose(got, right, rtol=case.rtol, atol=case.atol)
+    far = ~np.isclose(got, right, rtol=case.rtol, atol=case.atol) & ~np.isnan(right)
     if not far.any():
         return ""
     worst = np.argmax(np.abs(got[far] - right[far]))
