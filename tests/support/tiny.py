@@ -17,7 +17,7 @@ import numpy as np
 import attnc
 from tests.support import tiny_tokenizer
 from tests.support.tiny_configs import CONFIGS, WINDOW
-from tests.support.tiny_tokenizer import FIRST_TEXT_TOKEN
+from tests.support.tiny_tokenizer import FIRST_TEXT_TOKEN, IMAGE, VIDEO
 
 NAMES = tuple(CONFIGS)
 
@@ -42,7 +42,12 @@ class Tiny:
 
         config = transformers.AutoConfig.from_pretrained(self.folder)
         loader = getattr(transformers, config.architectures[0])
-        return loader.from_pretrained(self.folder, attn_implementation="eager", dtype="float32")
+        model = loader.from_pretrained(self.folder, attn_implementation="eager", dtype="float32")
+        if config.model_type == "gemma4":
+            # A text decoder reads placeholders as text, where transformers would read pads.
+            model.config.image_token_id = model.config.video_token_id = -1
+            model.config.audio_token_id = -1
+        return model
 
     def tokens(self, count, seed=0):
         """Random text: no pad, stop or media ids."""
@@ -54,6 +59,8 @@ class Tiny:
 
         with torch.no_grad():
             row = torch.tensor([[int(i) for i in ids]])
+            if self.model.config.model_type == "gemma4":
+                inputs.setdefault("mm_token_type_ids", (row == IMAGE) + 2 * (row == VIDEO))
             return self.model(input_ids=row, use_cache=False, **inputs).logits[0].numpy()
 
 

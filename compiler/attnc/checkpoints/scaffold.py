@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
+import shlex
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from attnc import limits, resources
 from attnc.checkpoints import scaffold_text
 from attnc.checkpoints.scaffold_config import Config, Reading, quote
-from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, raise_together, warning
 from attnc.targets.table import NEWEST
 from attnc.textfiles import read_json, read_text
 
@@ -24,10 +26,10 @@ _TEMPLATES = resources.STDLIB / "init"
 
 # A key that no template knows is refused if its name suggests that it changes the logits.
 _MATHEMATICAL = re.compile(
-    r"rope|rotary|alibi|theta|position|attn|attention|causal|bidirectional|window|sliding|mask"
+    r"rotary|alibi|theta|position|attn|attention|causal|bidirectional|window|sliding|mask"
     r"|sink|bias|norm|scal(e|ing|ar)|multipl|factor|softcap|logit|clip|clamp|activation|expert"
     r"|quant|embed|residual|parallel|hidden|intermediate|layer|head|mlp|ffn|glu|moe|lora"
-    r"|(?<![a-z])(act|cap|dim|emb|eps|kv|qk|qkv|mup)(?![a-z])",
+    r"|rope(?![a-z])|(?<![a-z])(act|cap|dim|emb|eps|kv|qk|qkv|mup)(?![a-z])",
     re.IGNORECASE,
 )
 
@@ -48,14 +50,9 @@ def draft(
 ) -> Draft:
     """The spec for the config in `file`. Every key is read, known to be harmless, or reported."""
     data = read_json(file)
-    reading = Reading(frozenset(ignore))
-    facts = {
-        "weights": json.dumps(weights, ensure_ascii=False),
-        "revision": json.dumps(revision) if revision else None,
-        "newest_ort": json.dumps(str(NEWEST)),
-    }
+    reading = Reading(weights, revision, frozenset(ignore))
     try:
-        text = _render(data, Config(data, reading), template, facts)
+        text = _render(data, Config(data, reading), template)
         left = dict(reading.unread(data))
         warnings = (*reading.warnings, *_judge(left, reading.ignore))
     except AttncError as refusal:
@@ -68,11 +65,10 @@ def draft(
     return Draft(text, warnings)
 
 
-def _render(
-    data: Mapping[str, Any], config: Config, template: Path | None, facts: Mapping[str, Any]
-) -> str:
-    environment = _environment(facts)
-    environment.get_template("macros/screen.jinja").module.screen(config)  # type: ignore[attr-defined]
+def _render(data: Mapping[str, Any], config: Config, template: Path | None) -> str:
+    environment = _environment()
+    common: Any = environment.get_template("macros/screen.jinja").module
+    common.screen(config)
     if template is None:
         text = environment.get_template(_template_name(data)).render(config=config)
     else:
@@ -81,7 +77,8 @@ def _render(
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip() + "\n"
 
 
-def _environment(facts: Mapping[str, Any]) -> jinja2.Environment:
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         undefined=jinja2.StrictUndefined,
@@ -91,7 +88,10 @@ def _environment(facts: Mapping[str, Any]) -> jinja2.Environment:
         finalize=scaffold_text.literal,
     )
     environment.globals.update(
-        facts, call=scaffold_text.call, pattern=scaffold_text.pattern, most_layers=limits.LAYERS
+        call=scaffold_text.call,
+        pattern=scaffold_text.pattern,
+        most_layers=limits.LAYERS,
+        newest_ort=json.dumps(str(NEWEST)),
     )
     environment.filters["unless"] = scaffold_text.unless
     return environment
@@ -120,27 +120,26 @@ def _render_own(environment: jinja2.Environment, template: Path, config: Config)
         frames = traceback.extract_tb(problem.__traceback__)
         own = [frame.lineno for frame in frames if frame.filename in ("<template>", "<unknown>")]
         line = f" at line {own[-1]}" if own else ""
-        raise error(f"the template `{template}` failed{line}: {problem}") from None
+        missing = "the stdlib has no template " * isinstance(problem, jinja2.TemplateNotFound)
+        raise error(f"the template `{template}` failed{line}: {missing}{problem}") from None
 
 
 def _judge(left: Mapping[str, Any], ignore: frozenset[str]) -> list[Diagnostic]:
     """Warnings for the keys that nothing read. Raises for those that may change the logits."""
-    for name in sorted(ignore - left.keys()):
-        raise error(f"there is no key `{name}` to ignore", hint=did_you_mean(name, left))
+    if absent := min(ignore - left.keys(), default=None):
+        raise error(f"there is no key `{absent}` to ignore", hint=did_you_mean(absent, left))
     unknown = {name: value for name, value in left.items() if name not in ignore}
     risky = [n for n, value in unknown.items() if value is not None and _MATHEMATICAL.search(n)]
-    if risky:
-        raise AttncError(
-            *(
-                Diagnostic(
-                    f"`{name}` is {quote(left[name])}, and this family does not implement that key",
-                    hint=f"if it has no effect on the logits, pass `--ignore-key {name}`",
-                )
-                for name in risky[: limits.MISTAKES]
-            )
-        )
+    raise_together(_unimplemented(name, left[name]) for name in risky[: limits.MISTAKES])
     if not unknown:
         return []
     names = ", ".join(f"`{name}`" for name in list(unknown)[: limits.MISTAKES])
     hint = "the spec's last lines list them; `attnc verify` compares the model with transformers"
     return [warning(f"left out unknown keys of config.json: {names}", hint=hint)]
+
+
+def _unimplemented(name: str, value: object) -> AttncError:
+    return error(
+        f"`{name}` is {quote(value)}, and this family does not implement that key",
+        hint=f"if it has no effect on the logits, pass `--ignore-key {shlex.quote(name)}`",
+    )

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
 from attnc import limits
-from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
+from attnc.diagnostics import AttncError, Diagnostic, error, warning
 
 _UNSET: Any = object()
 _LONGEST_QUOTE = 60
@@ -29,7 +29,9 @@ def quote(value: object) -> str:
 class Reading:
     """What a template has done with a config so far. Keys are paths from the top level."""
 
-    ignore: frozenset[str] = frozenset()
+    weights: str
+    revision: str | None
+    ignore: frozenset[str]
     read: set[tuple[str, ...]] = field(default_factory=set)
     opened: set[tuple[str, ...]] = field(default_factory=set)
     warnings: list[Diagnostic] = field(default_factory=list)
@@ -63,6 +65,11 @@ class Config:
 
     def __repr__(self) -> str:
         return "config"
+
+    def origin(self) -> dict[str, str]:
+        """The `model` block's fields that point at the checkpoint, as code."""
+        fields = {"weights": self._reading.weights, "revision": self._reading.revision}
+        return {name: json.dumps(text, ensure_ascii=False) for name, text in fields.items() if text}
 
     def has(self, key: str) -> bool:
         """Whether the key is there and not null. This does not count as reading it."""
@@ -135,7 +142,7 @@ class Config:
         if not isinstance(words, list):
             raise self._wrong(key, f"a list of {length} names")
         if len(words) != length:
-            raise error(f"`{self._name(key)}` has {len(words)} entries where {length} are needed")
+            raise error(f"`{self._name(key)}` must list {length} names, not {len(words)}")
         return [self._meaning(key, word, meanings) for word in words]
 
     def section(self, key: str) -> Config:
@@ -196,7 +203,6 @@ class Config:
             return meanings[word]
         raise error(
             f"`{self._name(key)}` names {quote(word)}, which this family does not implement",
-            hint=did_you_mean(str(word), meanings),
             notes=[f"it implements {', '.join(meanings)}"],
         )
 

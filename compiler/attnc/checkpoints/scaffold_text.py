@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Sequence
 
 _WIDTH = 100
+# Indent, opening, contents, closing. Comments, and texts of more than a word, are never broken.
+_BRACKETED = r'( *)([^(\["#]*[(\[])((?:[^"#]|"\w*")*)([)\]],?)'
 
 
 def literal(value: object) -> str:
@@ -43,7 +45,7 @@ def pattern(groups: Sequence[str]) -> str:
 
 def wrap(line: str) -> str:
     """Break a long line that ends in a call or a list, inside the brackets."""
-    match = re.fullmatch(r"( *)([^(\[]*[(\[])(.*)([)\]],?)", line)
+    match = re.fullmatch(_BRACKETED, line)
     items = _items(match[3]) if match and len(line) > _WIDTH else None
     if not match or not items:
         return line

@@ -34,18 +34,18 @@ def init(
     """
     from attnc.checkpoints import locate, scaffold
 
-    location = Path(checkpoint)
-    if location.name == _CONFIG and location.is_file():
-        checkpoint = location.parent
+    config = _CONFIG
+    if (file := Path(checkpoint)).suffix == ".json" and file.is_file():
+        checkpoint, config = file.parent, file.name
     source = Checkpoint(os.fspath(checkpoint), revision, Path.cwd(), None)
     local = locate.local_folder(source)
-    named = Path(os.path.abspath(Path(checkpoint).expanduser()))  # noqa: PTH100 (keeps symlinks)
+    named = _absolute(checkpoint)
     spec = Path(f"{named.name}.kv" if out is None else out)
     if os.path.lexists(spec):
         raise _exists(spec)
 
     folder = local or locate.locate(source, weights=False)
-    if not (folder / _CONFIG).is_file():
+    if not (folder / config).is_file():
         hint = "name the folder that holds config.json and the safetensors files"
         raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
     if local:
@@ -54,7 +54,7 @@ def init(
         # The snapshot that was read, even if the branch has moved since.
         weights, revision = source.location, folder.name
     written = scaffold.draft(
-        folder / _CONFIG,
+        folder / config,
         weights,
         revision,
         template=None if template is None else Path(template),
@@ -65,6 +65,12 @@ def init(
         for diagnostic in written.warnings:
             on_warning(diagnostic)
     return spec
+
+
+def _absolute(checkpoint: StrPath) -> Path:
+    """If the folder itself is a symlink, it keeps the name that the user knows it by."""
+    path = Path(os.path.expanduser(checkpoint))  # noqa: PTH111 (Path's raises on an unknown user)
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
 def _relative(folder: Path, spec: Path) -> str:

@@ -1,0 +1,71 @@
+"""`attnc init` and the ready specs, against the configs of the published models."""
+
+from pathlib import Path
+
+import pytest
+
+import attnc
+from attnc.meaning.load import load
+from attnc.resources import SPECS
+from tests.families import anatomy
+
+CONFIGS = Path(__file__).resolve().parents[3] / "shared" / "configs"
+pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the published configs")
+
+READY_SPECS = {
+    "Llama-3.2-1B-Instruct": ["llama3.2"],
+    "Mistral-7B-v0.1": ["mistral"],
+    "Phi-3-mini-128k-instruct": [],
+    "Phi-3-mini-4k-instruct": ["phi3"],
+    "Phi-4-mini-instruct": ["phi4-mini"],
+    "Qwen2.5-0.5B": ["qwen2"],
+    "Qwen3-0.6B": ["qwen3"],
+    "gemma-2-2b": ["gemma2"],
+    "gemma-3-1b-it": ["gemma3"],
+    "gemma-3-270m": [],
+    "gemma-3-4b-it": [],
+    "gemma-4-12B": ["gemma4", "gemma4-transformers"],
+    "gemma-4-31B-it": ["gemma4-31b"],
+    "gemma-4-E2B-it": ["gemma4-e2b"],
+    "gemma-4-E4B-it": ["gemma4-e4b"],
+}
+
+
+def steps(model):
+    return [(type(t.op), t.width, getattr(t.op, "value", None)) for t in model.decoder.tensors]
+
+
+@pytest.mark.parametrize("name", READY_SPECS)
+def test_specs_describe_what_transformers_builds(name, tmp_path):
+    reference = anatomy.weightless(CONFIGS / name)
+    model = anatomy.model_from_init(CONFIGS / name, tmp_path / "published.kv")
+    anatomy.assert_same(model, reference)
+
+    for ready in READY_SPECS[name]:
+        shipped = load(SPECS / f"{ready}.kv", {}).model
+        anatomy.assert_same(shipped, reference)
+        assert steps(shipped) == steps(model)
+        assert set(shipped.stop_tokens) >= set(model.stop_tokens)
+
+
+@pytest.mark.parametrize("name", READY_SPECS)
+def test_both_spellings_give_one_spec(name, tmp_path):
+    warnings = []
+
+    def lines(source, spec):
+        text = attnc.init(source, tmp_path / spec, on_warning=warnings.append).read_text()
+        # Saving spells out the class's default stop token.
+        return [line for line in text.splitlines() if not line.startswith(("  weights", "  stop"))]
+
+    saved = anatomy.resaved(CONFIGS / name, tmp_path / "saved")
+    assert lines(saved, "saved.kv") == lines(CONFIGS / name, "published.kv")
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("gemma-4-26B-A4B", "enable_moe_block"), ("gpt-oss-20b", "num_local_experts")]
+)
+def test_experts_are_refused_by_name(name, key, tmp_path):
+    for source in (CONFIGS / name, anatomy.resaved(CONFIGS / name, tmp_path / "saved")):
+        with pytest.raises(attnc.AttncError, match=f"{key}.*mixtures of experts"):
+            attnc.init(source, tmp_path / "model.kv")
