@@ -89,7 +89,10 @@ def raise_together(errors: Iterable[AttncError]) -> None:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     """A hint that names the nearest known spelling, if one is near."""
-    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.65)
+    # The true ratio takes quadratic time, so only the likeliest of many candidates get it.
+    name = name[:200]
+    likely = sorted(known, key=lambda k: (-difflib.SequenceMatcher(a=k, b=name).quick_ratio(), k))
+    nearest = difflib.get_close_matches(name, likely[:50], n=1, cutoff=0.65)
     return f"did you mean `{nearest[0]}`?" if nearest else None
 
 

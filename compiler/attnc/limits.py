@@ -13,6 +13,7 @@ FORMULA_NODES = 2000
 BLOCK_TOKENS = 64
 COUNT = 2**31  # widths, token ids, capacities, and the constants of a mask or bias
 TENSORS = 65_536
+BLOCKS = 128  # of each of attention groups, targets and features
 LAYERS = 1024
 HEADS = 1024
 HEAD_DIM = 4096

@@ -82,8 +82,13 @@ def choose(what: str, text: str, choices: Sequence[_Choice], span: Span | None =
     for choice in choices:
         if choice == word:
             return choice
-    listed = f"write one of {', '.join(choices)}"
-    raise error(f"unknown {what} `{text}`", span, did_you_mean(word, choices) or listed)
+    raise error(f"unknown {what} `{text}`", span, advice(word, choices))
+
+
+def advice(word: str, choices: Sequence[str]) -> str:
+    """A few choices are all listed, since the nearest may mislead: `gpu` does not mean `cpu`."""
+    nearest = did_you_mean(word, choices) if len(choices) > 3 else None
+    return nearest or f"write one of {', '.join(choices)}"
 
 
 def token_count(what: str, value: int | str) -> int:

@@ -72,7 +72,7 @@ class Definitions(Evaluator):
     def _evaluate(self, file: File, definition: Definition) -> Value:
         if isinstance(definition, tree.Block):
             return read_group(self, file, definition, self._head_size)
-        value, name = self.define(definition, Scope(file, {})), definition.name
+        value, name = self.define(definition, Scope(file)), definition.name
         if definition.keyword != "feature":
             return value
         forced = self._forced.get(name.text, value)
@@ -82,7 +82,7 @@ class Definitions(Evaluator):
                 name.span,
                 f"choose a target that has it, or drop `--feature {name.text}=on`",
             )
-        if forced:
+        if forced and not value:
             self.lacks.clear()
         return forced
 

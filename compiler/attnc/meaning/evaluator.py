@@ -18,7 +18,6 @@ from attnc.meaning.calls import Call, Signature
 from attnc.meaning.kinds import FLAG, FUNCTION, LIST, Given, kind
 from attnc.meaning.modules import File
 from attnc.meaning.program import Input, Op, Tensor
-from attnc.meaning.tensors import bounded_text
 from attnc.meaning.tracing import Trace
 from attnc.meaning.values import Builtin, Closure, Context, Function, Mask, Scope, Value, is_whole
 from attnc.syntax import tree
@@ -35,8 +34,8 @@ class Evaluator:
         self.context = Context()
         self.trace: Trace | None = None
         self.origin: Span | None = None  # the innermost call in progress in a user's file
-        self.lacks: list[str] = []  # capabilities whose absence made a condition false
-        self.thorough = False  # look for lacks behind a `false and` too
+        self.lacks: list[str] = []  # capabilities whose absence decided a condition
+        self.thorough = False  # look for lacks behind `false and` and `true or` too
         self._standard = {id(file.module.source) for file in files if file.standard}
         self._steps = self._depth = 0
         self._exhausted: Diagnostic | None = None
@@ -57,7 +56,14 @@ class Evaluator:
     def make_room(self, items: int, span: Span) -> None:
         if items > limits.LIST_ITEMS:
             raise error(f"a list may hold at most {limits.LIST_ITEMS:,} items, not {items:,}", span)
-        self.spend(items // 4, span)
+        self.spend(items // 2, span)
+
+    def text(self, text: str, span: Span) -> str:
+        """Account for a text that has just been made."""
+        if len(text) > limits.TEXT_LENGTH:
+            raise error(f"this text is longer than {limits.TEXT_LENGTH:,} characters", span)
+        self.spend(len(text) // 32, span)
+        return text
 
     def tensor(self, op: Op, inputs: tuple[Tensor, ...], width: int, span: Span) -> Tensor:
         assert self.trace, "tensors come only from the inputs of a trace"
@@ -137,7 +143,7 @@ class Evaluator:
             self.origin = outer
 
     def _run(self, closure: Closure, bound: Mapping[str, Given]) -> Value:
-        scope = self._extend(closure.scope, {}, closure.node.span)
+        scope = closure.scope
         for parameter in closure.node.parameters:
             name = parameter.name.text
             if name in bound:
@@ -145,12 +151,8 @@ class Evaluator:
             else:
                 assert parameter.default
                 value = self.given(parameter.default, scope).value
-            scope = self._extend(scope, {name: value}, parameter.span)
+            scope = scope.with_name(name, value)
         return _promised(closure.keyword, closure.name, self.given(closure.node.result, scope))
-
-    def _extend(self, scope: Scope, names: Mapping[str, Value], span: Span) -> Scope:
-        self.spend(len(scope.names) // 64, span)
-        return Scope(scope.file, {**scope.names, **names})
 
     def _place(self, span: Span) -> Span:
         return self.origin or span if id(span.source) in self._standard else span
@@ -165,8 +167,12 @@ class Evaluator:
         return replace(diagnostic, span=call, notes=(*diagnostic.notes, note))
 
     def _name(self, node: tree.Name, scope: Scope) -> Value:
-        if node.text in scope.names:
-            return scope.names[node.text]
+        passed = 0
+        while scope.outer and scope.name != node.text:
+            scope, passed = scope.outer, passed + 1
+        self.spend(passed // 32, node.span)
+        if scope.outer:
+            return scope.value
         homes = scope.file.homes(node.text)
         if len(homes) == 1:
             return self.top_level(homes[0], node)
@@ -188,38 +194,42 @@ class Evaluator:
     def _comprehension(self, node: tree.Comprehension, scope: Scope) -> Value:
         items = []
         for item in LIST.take(self.given(node.over, scope), "what follows `in`"):
-            inner = self._extend(scope, {node.name.text: item}, node.span)
+            inner = scope.with_name(node.name.text, item)
             items.append(self.given(node.item, inner).value)
         return tuple(items)
 
     def _unary(self, node: tree.Unary, scope: Scope) -> Value:
-        mark, operand = len(self.lacks), self.given(node.operand, scope)
+        operand = self.given(node.operand, scope)
         if node.operator == "-":
             return operators.negative(self, operand, node.span)
         value = _CONDITION.take(operand, "what follows `not`")
-        del self.lacks[mark:]
         return formulas.negate(value, node.span) if isinstance(value, Mask) else not value
 
     def _binary(self, node: tree.Binary, scope: Scope) -> Value:
-        mark, left = len(self.lacks), self.given(node.left, scope)
-        if node.operator not in ("and", "or"):
-            right = self.given(node.right, scope)
-            return operators.binary(self, node.operator, left, right, node.span)
-        what = f"each side of `{node.operator}`"
-        result = _CONDITION.take(left, what)
-        if result is not (node.operator == "or"):
-            right = self.given(node.right, scope)
-            result = _CONDITION.take(right, what)
-            if isinstance(left.value, Mask):
-                return formulas.join(
-                    node.operator, left.value, formulas.as_mask(right, what), node.span
-                )
-        elif result is False and self.thorough:
+        if node.operator in ("and", "or"):
+            return self._logic(node, scope)
+        left, right = self.given(node.left, scope), self.given(node.right, scope)
+        return operators.binary(self, node.operator, left, right, node.span)
+
+    def _logic(self, node: tree.Binary, scope: Scope) -> Value:
+        """Leaves in `lacks` only what the deciding side, or sides, put there."""
+        what, deciding = f"each side of `{node.operator}`", node.operator == "or"
+        start = len(self.lacks)
+        left = _CONDITION.take(self.given(node.left, scope), what)
+        middle = len(self.lacks)
+        if left is deciding:
             with suppress(AttncError):
-                self.given(node.right, scope)
-        if result is True:
-            del self.lacks[mark:]
-        return result
+                if self.thorough and self.given(node.right, scope).value is deciding:
+                    return left
+            del self.lacks[middle:]
+            return left
+        given = self.given(node.right, scope)
+        right = _CONDITION.take(given, what)
+        if isinstance(left, Mask):
+            return formulas.join(node.operator, left, formulas.as_mask(given, what), node.span)
+        if right is deciding:
+            del self.lacks[start:middle]
+        return right
 
     def _choice(self, node: tree.Choice, scope: Scope) -> Value:
         taken = FLAG.take(self.given(node.condition, scope), "the condition of `if`")
@@ -229,7 +239,7 @@ class Evaluator:
         for definition in node.definitions:
             value = self.define(definition, scope)
             self.spend(1, definition.span)
-            scope = self._extend(scope, {definition.name.text: value}, definition.span)
+            scope = scope.with_name(definition.name.text, value)
         return self.given(node.result, scope).value
 
     def _within(self, node: tree.Within, scope: Scope) -> Value:
@@ -238,7 +248,7 @@ class Evaluator:
         for part in given.value if isinstance(given.value, tuple) else (given.value,):
             self.spend(1, given.span)
             text = str(_PREFIX.take(Given(part, given.span), "the parts of a prefix"))
-            prefix = bounded_text(Context(prefix).qualify(text), given.span)
+            prefix = self.text(Context(prefix).qualify(text), given.span)
         with self.inside(replace(self.context, prefix=prefix)):
             return self.given(node.body, scope).value
 

@@ -40,8 +40,8 @@ class Fields(Mistakes):
 
     def __init__(self, evaluator: Evaluator, file: File, block: tree.Block | None) -> None:
         super().__init__()
-        self._evaluator, self._scope = evaluator, Scope(file, {})
-        self._fields = {field.name.text: field for field in block.fields} if block else {}
+        self._evaluator, self._scope = evaluator, Scope(file)
+        self._fields = {field.name.text: field for field in block.fields[::-1]} if block else {}
         self._required = words.REQUIRED.get(block.keyword, {}) if block else {}
         self.spans: dict[str, Span] = {name: f.value.span for name, f in self._fields.items()}
 

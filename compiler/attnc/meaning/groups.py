@@ -67,8 +67,11 @@ def read_group(
 
 
 def _rotation(evaluator: Evaluator, given: Given, written: int, head_dim: int) -> Rotation | None:
-    if isinstance(given.value, Function):
-        given = Given(evaluator.apply(given.value, [head_dim], given.span), given.span)
+    if isinstance(function := given.value, Function):
+        given = Given(evaluator.apply(function, [head_dim], given.span), given.span)
+        if isinstance(given.value, Function):
+            hint = f"call it with its arguments: `{function.name}(...)`"
+            raise error(f"`{function.name}` does not give a rotation by itself", given.span, hint)
     rotation = _ROTATION.take(given, "`rope`")
     if rotation is None:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from attnc import limits
 from attnc.diagnostics import Span, error
@@ -27,8 +27,7 @@ LARGEST_F32 = 3.4e38
 SMALLEST_F32 = 1.2e-38
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     """A value, and where it was written."""
 
     value: Value

@@ -11,7 +11,7 @@ from attnc.meaning.assembly import read_model
 from attnc.meaning.definitions import Definitions
 from attnc.meaning.fields import Mistakes
 from attnc.meaning.model import Spec
-from attnc.meaning.modules import File, read_files
+from attnc.meaning.modules import Definition, File, read_files
 from attnc.meaning.names import check_names
 from attnc.meaning.settings import read_cache, read_target
 from attnc.options import Options, StrPath
@@ -32,12 +32,14 @@ def load(path: StrPath, options: Options, *, shrink: bool = False) -> Spec:
 
 def _load(path: Path, options: Options, shrink: bool) -> Spec:
     files = read_files(path)
+    _count_statements(files)
     spec, forced = files[-1], options.get("features") or {}
     mistakes = Mistakes()
-    mistakes.errors, circular = check_names(files)
+    findings = check_names(files)
+    mistakes.errors += findings.errors
     if len(mistakes.errors) > limits.MISTAKES:
         mistakes.stop_if_any()
-    evaluator = Definitions(files, circular, forced, shrink)
+    evaluator = Definitions(files, findings.circular, forced, shrink)
     target = None
     with mistakes.gathering():
         target, warnings, target_spans = read_target(evaluator, spec, options, mistakes)
@@ -64,9 +66,19 @@ def _load(path: Path, options: Options, shrink: bool) -> Spec:
         target=target,
         target_names=tuple(block.name.text for block in spec.module.blocks("target")),
         features=features,
-        warnings=tuple(warnings),
+        warnings=(*findings.warnings, *warnings),
         spans={**target_spans, **model_spans, **cache_spans},
     )
+
+
+def _count_statements(files: Sequence[File]) -> None:
+    """These are all evaluated, whether or not anything uses them."""
+    for keyword in ("attention", "target", "feature"):
+        statements = (s for file in files for s in file.module.statements)
+        found = [s for s in statements if isinstance(s, Definition) and s.keyword == keyword]
+        if len(found) > limits.BLOCKS:
+            message = f"a spec may have at most {limits.BLOCKS} `{keyword}` statements"
+            raise error(message, found[limits.BLOCKS].name.span)
 
 
 def _unknown_features(files: Sequence[File], forced: Mapping[str, bool]) -> list[AttncError]:

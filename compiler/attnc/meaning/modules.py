@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from attnc import limits
@@ -58,6 +59,17 @@ def standard_modules() -> dict[str, Path]:
     return {f"std.{path.stem}": path for path in sorted(STDLIB.glob("*.kv"))}
 
 
+@cache
+def standard_homes() -> Mapping[str, str]:
+    """The module to import for each public name of the stdlib."""
+    return {
+        statement.name.text: module
+        for module, path in standard_modules().items()
+        for statement in parse(read_source(path)).statements
+        if isinstance(statement, tree.Definition) and not statement.name.text.startswith("_")
+    }
+
+
 class _Reader:
     def __init__(self) -> None:
         self.files: dict[Path, File] = {}
@@ -95,7 +107,7 @@ class _Reader:
         if standard:
             known = standard_modules()
             if dotted not in known:
-                near = did_you_mean(".".join(statement.path[1:]), (name[4:] for name in known))
+                near = did_you_mean(dotted, (name for name in known if name[:5] == dotted[:5]))
                 listed = near or f"it has {', '.join(known)}"
                 raise error(f"the stdlib has no `{dotted}`", statement.span, listed)
             path = known[dotted]

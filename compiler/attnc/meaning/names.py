@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from attnc import limits
-from attnc.diagnostics import AttncError, Source, did_you_mean, error
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
 from attnc.meaning import words
 from attnc.meaning.builtins import BUILTINS, CONSTANTS
 from attnc.meaning.calls import Signature
-from attnc.meaning.modules import Definition, File, defines_a_name, standard_modules
+from attnc.meaning.modules import Definition, File, defines_a_name, standard_homes
 from attnc.meaning.values import Builtin
-from attnc.options import spelling
+from attnc.options import advice, spelling
 from attnc.syntax import tree
-from attnc.syntax.parser import parse
-from attnc.textfiles import read_text
 
 # These begin an expression, so a definition of one could never be used.
 _RESERVED = {"if", "not", "fn", "let", "within", "in_f32", *CONSTANTS}
 _FOREIGN = {"True": "true", "False": "false", "None": "none", "null": "none"}
 
 
-def check_names(files: Sequence[File]) -> tuple[list[AttncError], set[Definition]]:
-    """The mistakes, and the definitions that depend on themselves. The spec is the last file."""
+@dataclass(frozen=True)
+class Findings:
+    errors: Sequence[AttncError]
+    warnings: Sequence[Diagnostic]
+    circular: Set[Definition]  # the definitions that depend on themselves
+
+
+def check_names(files: Sequence[File]) -> Findings:
+    """The spec is the last file."""
     errors: list[AttncError] = []
     circular: set[Definition] = set()
     for file in files:
         checker = _Checker(file, errors)
         checker.statements(is_spec=file is files[-1])
         circular |= checker.cycles()
-    return errors, circular
+    return Findings(errors, checker.unused_groups(), circular)
 
 
 class _Checker:
@@ -41,6 +47,7 @@ class _Checker:
         self._errors = errors
         self._locals: Counter[str] = Counter()
         self._defining: list[str] = []
+        self._fields: set[str] = set()
         self._uses: dict[Definition, dict[Definition, tree.Name]] = {}
         self._current: dict[Definition, tree.Name] = {}
 
@@ -55,7 +62,9 @@ class _Checker:
                 self._errors.append(error(message, blocks[0].name.span, "move it to the spec"))
         for statement in statements:
             self._current = self._uses[statement] = {}
+            self._fields = set()
             if isinstance(statement, tree.Block):
+                self._fields = {field.name.text for field in statement.fields}
                 self._block(statement)
             else:
                 self._visit(statement.value)
@@ -79,6 +88,14 @@ class _Checker:
             circular.update(cycle)
             self._uses.update({definition: {} for definition in cycle})
         return circular
+
+    def unused_groups(self) -> list[Diagnostic]:
+        used = {definition for uses in self._uses.values() for definition in uses}
+        return [
+            warning(f"no layer uses group `{b.name.text}`", b.name.span, "put it in `layers`")
+            for b in self._file.module.blocks("attention")
+            if b not in used
+        ]
 
     def _has_room(self) -> bool:
         return len(self._errors) <= limits.MISTAKES
@@ -183,24 +200,21 @@ class _Checker:
         text = name.text
         known = {*self._file.visible(), *BUILTINS, *+self._locals}
         if isinstance(name, words.PerhapsWord):
-            choices = name.words.choices
-            near = did_you_mean(spelling(text), choices) or did_you_mean(text, known)
-            hint = near or f"write one of {', '.join(choices)}"
+            hint = advice(spelling(text), name.words.choices)
             return error(f"unknown {name.words.what} `{text}`", name.span, hint)
         return error(f"unknown name `{text}`", name.span, self._advice(text, known))
 
     def _advice(self, text: str, known: set[str]) -> str | None:
         if text in self._defining:
             return "a definition cannot use itself; use `fold` to repeat a step"
+        if text in self._fields:
+            return "a field cannot read another; name the value with `let`, and use that in both"
         if text in _FOREIGN:
             return f"write `{_FOREIGN[text]}`"
         if any(text in file.definitions for file in self._file.imports):
             return "a name that starts with `_` is private to its file"
-        for module, path in standard_modules().items():
-            statements = parse(Source(module, read_text(path))).statements
-            defined = (s.name.text for s in statements if isinstance(s, tree.Definition))
-            if not text.startswith("_") and text in defined:
-                return f"add `import {module}`"
+        if module := standard_homes().get(text):
+            return f"add `import {module}`"
         if words.is_word(text):
             return f'outside its own field, a word needs quotes: "{text}"'
         return did_you_mean(text, known)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from attnc import limits
 from attnc.diagnostics import Span, did_you_mean, error
 from attnc.meaning import formulas, tensors
-from attnc.meaning.attention import Layer
+from attnc.meaning.attention import Group, Layer
 from attnc.meaning.kinds import LIST, WHOLE, Given
 from attnc.meaning.program import Tensor, Weight
 from attnc.meaning.values import (
@@ -73,7 +73,7 @@ def binary(evaluator: Evaluator, operator: str, left: Given, right: Given, span:
         evaluator.make_room(len(a) + len(b), span)
         return a + b
     if operator == "+" and isinstance(a, str) and isinstance(b, str):
-        return tensors.bounded_text(a + b, span)
+        return evaluator.text(a + b, span)
     message = f"`{operator}` does not work on {describe(a)} and {describe(b)}"
     raise error(message, span, _hint(operator, a, b))
 
@@ -151,7 +151,7 @@ def _equal(evaluator: Evaluator, left: Value, right: Value, span: Span) -> bool:
             same = len(a) == len(b)
             pairs += zip(a, b, strict=False)
         elif (is_number(a) and is_number(b)) or (
-            type(a) is type(b) and not isinstance(a, Mask | Term | Tensor | Record)
+            type(a) is type(b) and isinstance(a, bool | str | Group | Layer)
         ):
             same = a == b
         else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, Span, did_you_mean, error
 from attnc.meaning.evaluator import Evaluator
 from attnc.meaning.fields import Fields, Mistakes
@@ -143,7 +144,8 @@ def read_cache(
     needs = fields.read("needs", _needs) or frozenset()
     with fields.gathering():
         if (count := options.get("capacity")) is not None:
-            capacity = token_count("capacity", count)
+            if (capacity := token_count("capacity", count)) >= limits.COUNT:
+                raise error(f"capacity `{count}` is not below 2**31")
             fields.spans.pop("capacity", None)
     with fields.gathering():
         if (word := options.get("form")) is not None:

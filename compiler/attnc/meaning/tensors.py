@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
-from attnc import limits
 from attnc.diagnostics import Span, error
 from attnc.meaning import program as ops
 from attnc.meaning.attention import Layer
@@ -35,12 +34,6 @@ if TYPE_CHECKING:
 LIBRARY = Library()
 
 
-def bounded_text(text: str, span: Span) -> str:
-    if len(text) > limits.TEXT_LENGTH:
-        raise error(f"this text is longer than {limits.TEXT_LENGTH:,} characters", span)
-    return text
-
-
 def elementwise(
     evaluator: Evaluator, operator: Any, left: Given, right: Given, span: Span
 ) -> Tensor:
@@ -60,7 +53,7 @@ def _operand(evaluator: Evaluator, given: Given) -> Tensor:
     if isinstance(value, Weight) and len(value.shape) == 1:
         return evaluator.tensor(ops.Constant(value), (), value.shape[0], given.span)
     if is_number(value):
-        number = float(F32.take(given, "this"))
+        number = float(F32.take(given, "a tensor's operand"))
         return evaluator.tensor(ops.Constant(number), (), 1, given.span)
     raise error(
         f"arithmetic on a tensor cannot use {describe(value)}",
@@ -70,7 +63,7 @@ def _operand(evaluator: Evaluator, given: Given) -> Tensor:
 
 
 def _weight(call: Call, name: str, *shape: int) -> Weight:
-    full = bounded_text(call.evaluator.context.qualify(name), call.span)
+    full = call.evaluator.text(call.evaluator.context.qualify(name), call.span)
     return Weight(full, shape, call.span, call.evaluator.origin or call.span)
 
 

@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 Value = object
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Scope:
-    """The local names in force. Any other name is looked up at the top of `file`."""
+    """A chain of local names, innermost first. Any other name is found at the top of `file`."""
 
     file: File
-    names: Mapping[str, Value]
+    name: str | None = None
+    value: Value = field(default=None, repr=False)
+    outer: Scope | None = field(default=None, repr=False)
+
+    def with_name(self, name: str, value: Value) -> Scope:
+        return Scope(self.file, name, value, self)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def formatted(source: Source) -> str:
     """The source in the standard layout. Raises an `AttncError` if it does not parse."""
     module = parse(source)
     roles = _roles(module)
-    pieces = _with_standard_commas(list(_pieces(source)), roles)
+    pieces = list(_without_spare_commas(list(_pieces(source))))
+    pieces = list(_with_last_commas(pieces, roles))
     text = "".join(_laid_out(pieces, roles)) + "\n"
     assert _shape(parse(Source(source.name, text))) == _shape(module), "the meaning changed"
     return text
@@ -79,27 +80,29 @@ def _roles(module: tree.Module) -> _Roles:
     return roles
 
 
-def _with_standard_commas(pieces: Sequence[_Piece], roles: _Roles) -> list[_Piece]:
-    """A list ends in a comma if its bracket is on a later line. A line of fields never does."""
-    result: list[_Piece] = []
+def _without_spare_commas(pieces: Sequence[_Piece]) -> Iterator[_Piece]:
+    """A comma is spare before a bracket on its line, and at the end of a line of fields."""
     brackets: list[str] = []
-    last = 0  # the index in `result` of the last piece that is not a comment
-    for piece in pieces:
-        result.append(piece)
-        if piece.is_comment:
+    breaks = 0  # before a comma that has just been dropped
+    for piece, following in zip(pieces, [*_next_code(pieces)[1:], None], strict=True):
+        if piece.text == "," and following and _is_spare(following, brackets[-1]):
+            breaks = piece.breaks
             continue
-        before = result[last]
-        if before.text == "," and _is_spare(piece, brackets[-1]):
-            after = result[last + 1]
-            result[last : last + 2] = [replace(after, breaks=max(after.breaks, before.breaks))]
-        elif piece.text in (")", "]") and piece.breaks and before.end in roles.comma_may_follow:
-            result.insert(last + 1, _Piece(",", -1, 0))
         if piece.text in _OPENERS:
             brackets.append(piece.text)
         elif piece.text in _CLOSERS:
             brackets.pop()
-        last = len(result) - 1
-    return result
+        yield replace(piece, breaks=max(piece.breaks, breaks))
+        breaks = 0
+
+
+def _with_last_commas(pieces: Sequence[_Piece], roles: _Roles) -> Iterator[_Piece]:
+    """A list ends in a comma if its bracket is on a later line."""
+    for piece, following in zip(pieces, [*_next_code(pieces)[1:], None], strict=True):
+        yield piece
+        closed_later = following and following.text in (")", "]") and following.breaks
+        if closed_later and piece.end in roles.comma_may_follow:
+            yield _Piece(",", -1, 0)
 
 
 def _is_spare(after_comma: _Piece, bracket: str) -> bool:

@@ -64,15 +64,14 @@ def unexpected(
     last = before[-1]
     if "IMPORT" in accepted:
         listed = f"a statement starts with one of {', '.join(STATEMENTS)}"
-        hint = "a comment starts with `#`" if token == "//" else did_you_mean(token, STATEMENTS)
-        return error(f"expected a statement, found {_found(token)}", token.value, hint or listed)
-    for start, ahead in ((token, before[-1:]), (last, before[-2:-1])):
-        if start.type != "NAME" and start not in STATEMENTS:
-            continue
-        if brackets and start in STATEMENTS and start.value.column == 1:
-            return _unclosed(brackets[-1])
-        if start is last and ahead == ["="] and start.value.line > ahead[0].value.line:
-            return error("expected a value after `=`", ahead[0].value)
+        hint = _hint(token, accepted, last) or did_you_mean(token, STATEMENTS) or listed
+        return error(f"expected a statement, found {_found(token)}", token.value, hint)
+    # When something is left unfinished, the parser reads on into the next statement or field.
+    if brackets and any(t in STATEMENTS and t.value.column == 1 for t in (token, last)):
+        return _unclosed(brackets[-1])
+    begins = last in STATEMENTS or (last.type == "NAME" and token == "=")
+    if begins and before[-2:-1] == ["="] and last.value.line > before[-2].value.line:
+        return error("expected a value after `=`", before[-2].value)
     if token.type == "COMPARE" and "AND" in accepted:
         return error("comparisons cannot be chained", token.value, "write `a < b and b < c`")
     if token == "}" and brackets and brackets[-1] == "{" and "NEWLINE" in accepted:
@@ -96,19 +95,27 @@ def _unclosed(bracket: Token) -> AttncError:
 
 
 def _hint(token: Token, accepted: Set[str], last: Token) -> str | None:
+    if token.type == "NEWLINE" and "RBRACE" in accepted:
+        return "a body ends with its result, and each line before that starts with `let` or `fn`"
+    if last == "return":
+        return "a body's last expression is its result, without `return`"
+    if token == "(" and "EQUAL" in accepted:
+        return "a function is written `fn name(a, b) = value`"
     if token == "=" and "COMPARE" in accepted:
         return "`==` compares, and `let name = value` names a value"
     if token == "." and "NUMBER" in accepted:
         return "a number starts with a digit, like 0.5"
     if token == "//":
         return "a comment starts with `#`"
-    if token.type == "TEXT" and last == "import":
+    if token.type in ("TEXT", "NEWLINE") and last == "import":
         return "write `import parts.mine` for the file parts/mine.kv"
-    if last == "import" or token == "/":
-        return "an import names a stdlib file, or one at or below this file's folder"
+    if last == "import" or (token == "/" and "DOT" in accepted):
+        return "an import names a file at or below this one's folder, with dots between the names"
+    if "THEN" in accepted:
+        return "write `if condition then a else b`"
     if "ELSE" in accepted:
         return "every `if` needs an `else`"
-    if last.type == "NEWLINE" and token.type in ("PLUS", "TIMES", "COMPARE"):
+    if last.type == "NEWLINE" and token.type in ("PLUS", "MINUS", "TIMES", "COMPARE"):
         return "to continue a line, put the operator at the end of the line before"
     return None
 

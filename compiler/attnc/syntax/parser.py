@@ -93,7 +93,8 @@ def _statements(tokens: Sequence[Token]) -> list[tree.Node]:
             continued = following is not None and (
                 following.type == "NEWLINE" or str(following) in CONTINUES_A_LINE
             )
-            if continued or "NEWLINE" not in choices or (brackets and brackets[-1] != "{"):
+            ends = "NEWLINE" in choices or (fed and fed[-1].type == "IMPORT")
+            if continued or not ends or (brackets and brackets[-1] != "{"):
                 continue
         elif token.isidentifier() and token.type not in choices and "NAME" in choices:
             if "NUMBER" in choices and token in ("if", "fn", "not"):
