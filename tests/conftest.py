@@ -1,6 +1,8 @@
 import contextlib
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -58,3 +60,15 @@ def refused(snapshot):
         snapshot(raised.value)
 
     return expect
+
+
+@pytest.fixture
+def attnc_process():
+    """Run `attnc ARGUMENTS` in a new interpreter. Keyword arguments are environment variables."""
+
+    def run(*arguments, **variables):
+        command = [sys.executable, "-m", "attnc", *map(str, arguments)]
+        environment = os.environ | variables
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+
+    return run

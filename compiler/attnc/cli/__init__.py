@@ -57,7 +57,7 @@ def _root(
 ) -> None:
     """Compile a .kv spec to an ONNX decoder for the ONNX Runtime release you pin.
 
-    Example: attnc run smollm2.kv "Why is the sky blue?"
+    Example: attnc run model.kv "Why is the sky blue?"
     """
 
 

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,13 +11,13 @@ from attnc.options import Options
 
 @planning
 def explain(
-    spec: Annotated[Path, typer.Argument(help="A .kv file, or the name of a ready spec.")],
+    spec: Annotated[str, typer.Argument(help="A .kv file, or the name of a ready spec.")],
     options: Options,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Show the plan and its reasons: forms, cache bytes, kernels and a picture of each mask.
 
-    Example: attnc explain gemma4.kv --target cuda --capacity 32k
+    Example: attnc explain model.kv --target cuda --capacity 32k
     """
     from attnc.commands.plan import explain
 

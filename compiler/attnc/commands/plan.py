@@ -35,7 +35,7 @@ class Explanation:
 def explain(spec: StrPath, **options: Unpack[Options]) -> Explanation:
     """Plan a spec: forms, cache bytes, expected kernels, optimisations, and why.
 
-    >>> explain("smollm2.kv", ort="1.23").data["groups"][0]["form"]
+    >>> explain("model.kv", ort="1.23").data["groups"][0]["form"]
     'internal'
     """
     return Explanation(plan(spec, **options))

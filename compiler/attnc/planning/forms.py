@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
-from attnc.diagnostics import AttncError, error
+from attnc.diagnostics import AttncError, Span, error
 from attnc.meaning import masks
 from attnc.meaning.attention import Group
 from attnc.meaning.proofs import MaskFacts
@@ -33,7 +33,7 @@ def choose_forms(request: Request, facts: Mapping[Group, MaskFacts]) -> dict[Gro
     }
     asked = request.spec.cache.form
     if asked != "auto" and any(found[asked] for found in obstacles.values()):
-        raise _refusal(request, asked, obstacles)
+        raise _refusal(request, asked, facts, obstacles)
     choices = {}
     for group, found in obstacles.items():
         form, reason, loser = (
@@ -77,8 +77,10 @@ def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
 
 
 def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
-    if found := _unmet_need(request, form) or _inexpressible(request, group, facts, form):
-        return found
+    if inexpressible := _inexpressible(group, facts, form):
+        return inexpressible[1]
+    if unmet := _unmet_need(request, form):
+        return unmet
     names = needed(request, group, facts, form)
     lacking = [name for name in names if not request.target.supports(name)]
     return request.target.lack(lacking[0]) if lacking else None
@@ -96,18 +98,19 @@ def _unmet_need(request: Request, form: Form) -> str | None:
     return None
 
 
-def _inexpressible(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
+def _inexpressible(group: Group, facts: MaskFacts, form: Form) -> tuple[str, str] | None:
+    """The group's field that the form cannot express, and why."""
     if form in ("maskless", "gqa") and group.scores:
-        return "the group asks for its scores, which need an explicit mask"
+        return "scores", "the group asks for its scores, which need an explicit mask"
     if form == "maskless" and not facts.causal:
         shown = facts.difference or "it is too intricate to prove equal to `causal`"
-        return f"the mask is not causal: {shown}"
+        return "mask", f"the mask is not causal: {shown}"
     if form == "maskless" and group.bias:
-        return "the group has a bias"
+        return "bias", "the group has a bias"
     if form == "gqa" and group.head_dim % _GQA_HEAD_MULTIPLE:
-        return f"GroupQueryAttention needs a head size that is a multiple of {_GQA_HEAD_MULTIPLE}"
+        return "head_dim", f"its head size must be a multiple of {_GQA_HEAD_MULTIPLE}"
     if form == "gqa" and not facts.sees_self:
-        return "a query may see no key, for which GroupQueryAttention defines no result"
+        return "mask", "a query may see no key, for which GroupQueryAttention defines no result"
     return None
 
 
@@ -151,7 +154,10 @@ def _no_form(request: Request, obstacles: Mapping[Form, str | None]) -> AttncErr
 
 
 def _refusal(
-    request: Request, form: Form, obstacles: Mapping[Group, Mapping[Form, str | None]]
+    request: Request,
+    form: Form,
+    facts: Mapping[Group, MaskFacts],
+    obstacles: Mapping[Group, Mapping[Form, str | None]],
 ) -> AttncError:
     group = next(group for group, found in obstacles.items() if found[form])
     layer = next(la for la in request.spec.model.layers if la.group is group)
@@ -162,11 +168,13 @@ def _refusal(
     ]
     if not working:
         return _no_form(request, obstacles[group])
-    reason = obstacles[group][form] or ""
-    spans = request.spec.spans
-    span = group.at("mask") if reason.startswith("the mask") else spans.get("form")
+    reason, spans = obstacles[group][form], request.spec.spans
+    if inexpressible := _inexpressible(group, facts[group], form):
+        span: Span | None = group.at(inexpressible[0])
+    else:
+        span = spans.get("form") or spans.get("needs" if _unmet_need(request, form) else "ort")
     return error(
         f"layer {layer.index} (`{group.name}`) cannot take the {form} form: {reason}",
-        span or spans.get("ort") or group.span,
+        span,
         f"the {working[0]} form works here; or let `auto` choose",
     )

@@ -77,7 +77,7 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
         )
         yield "Kernel choices on CUDA are predicted from ONNX Runtime's source, not measured."
     if request.cuda and fixed:
-        yield f"A max_length that is not a multiple of {KEY_ALIGNMENT} leaves masked layers unfused."
+        yield f"A max_length that is no multiple of {KEY_ALIGNMENT} leaves masked layers unfused."
     if request.cuda and not request.target.supports("large_head_mixed"):
         yield (
             "On this release, one process cannot run both an internal and a fixed-buffer model "

@@ -1,0 +1,88 @@
+"""No optimisation may cost correctness: parity with each one on, off, and alone."""
+
+import functools
+
+import pytest
+
+import attnc
+from attnc.planning.tuning import NAMES, TILE
+from attnc.runtime.genai_session import GenaiSession
+from tests.support.masked import BLOCK, Masked, largest_error, text
+from tests.support.parity import assert_parity
+from tests.support.tiny import tiny
+
+CAPACITY = 512
+# Long first and later steps, ragged, with tiles that overlap, up to a nearly full buffer.
+TURNS = [[TILE + 3, 5], [1, 1], [7, 2 * TILE + 1], [1, 1], [TILE + 70, 30], [1, 1], [65, 2], [1, 1]]
+SOLO_TURNS = [[3], [1], [TILE], [1], [2 * TILE + 21], [1], [2], [1]]
+SWITCHES = [
+    [],
+    *([name] for name in NAMES),
+    *([other for other in NAMES if other != name] for name in ("ring", "query_tiles")),
+    list(NAMES),
+]
+
+
+@functools.cache
+def reference(name, *tokens):
+    return tiny(name).logits(tokens)
+
+
+@pytest.mark.parametrize("without", SWITCHES, ids=lambda names: "-".join(names)[:40] or "none")
+@pytest.mark.parametrize("name", ["llama", "gemma4-e"])
+def test_parity_with_transformers(tmp_path, name, without):
+    model = tiny(name)
+    folder = attnc.compile(model.spec, tmp_path, capacity=CAPACITY, without=without).folder
+    rows = [model.tokens(420, seed) for seed in (0, 1)]
+
+    def expected(row):
+        return reference(name, *row)
+
+    assert largest_error(GenaiSession(folder, threads=1), expected, rows[:1], SOLO_TURNS) < 1e-3
+    assert largest_error(attnc.Driver(folder, batch=2, threads=1), expected, rows, TURNS) < 1e-3
+
+
+@pytest.mark.parametrize("without", [[], ["ring"], ["folded_heads"], ["unmasked_decode"]], ids=str)
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_the_cuda_layout_has_the_same_numbers(tmp_path, without, kv_heads):
+    """With a KV head for each query head, a ring's unmasked decode is planned in f32 too."""
+    model = Masked(tmp_path, "window(8) and (causal or same_block(image))", kv_heads=kv_heads)
+    assert_parity(model.compile(provider="cuda", without=without), model.reference, "driver")
+
+
+@pytest.mark.parametrize(
+    ("mask", "fields"),
+    [
+        ("window(8) and (causal or same_block(image))", ""),
+        ("window(8) and causal or same_block(image)", ""),
+        ("causal or same_block(image)", "bias = alibi(4)"),
+        ("causal and (window(8) or first(2))", "softcap = 2"),
+        ("causal and chunked(50) and q % 3 != 0", ""),
+        ("causal and window(8) or prefix(5)", ""),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"ort": "1.25", "logits": "all"}], ids=str)
+def test_tiles_under_any_mask(tmp_path, mask, fields, options):
+    """The blocks cross the edges of tiles, and one is longer than a tile."""
+    model = Masked(tmp_path, mask, fields, f"capacity = {CAPACITY}")
+    rows = [text(420), text(420, seed=1)]
+    for row, start, stop in [(0, 50, 80), (0, 150, 310), (0, 311, 330), (1, 60, 230)]:
+        rows[row][start:stop] = [BLOCK] * (stop - start)
+    driver = model.driver(batch=2, **options)
+    assert largest_error(driver, model.reference, rows, TURNS) < 1e-3
+
+
+def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
+    specs = {"cpu": tiny("gemma3").spec, "cuda": tiny("mistral").spec}
+
+    def graph(provider, without):
+        options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
+        folder = attnc.compile(
+            specs[provider], tmp_path, no_weights=True, without=without, **options
+        )
+        return (folder.folder / "model.onnx").read_bytes()
+
+    for name in NAMES:
+        provider = "cuda" if name == "unmasked_decode" else "cpu"
+        assert graph(provider, [name]) != graph(provider, []), name
+    assert "off ring: switched off" in str(attnc.explain(specs["cpu"], without=["ring"]))
