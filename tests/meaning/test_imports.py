@@ -1,6 +1,7 @@
 from attnc.meaning import masks
+from attnc.meaning.builtins import BUILTINS
 from attnc.meaning.load import load
-from attnc.meaning.modules import standard_modules
+from attnc.meaning.modules import read_files, standard_modules
 from tests.support.kv import completed, loaded, refusals, write
 
 
@@ -56,6 +57,13 @@ def test_links_are_followed(tmp_path):
 def test_every_stdlib_file_is_free_of_unknown_names(tmp_path):
     text = completed("\n".join(f"import {module}" for module in standard_modules()))
     assert load(write(tmp_path, text), {}).warnings == ()
+
+
+def test_no_stdlib_name_can_clash_with_another_or_hide_a_built_in():
+    names = list(BUILTINS)
+    for path in standard_modules().values():
+        names += (name for name in read_files(path)[-1].definitions if not name.startswith("_"))
+    assert [name for name in names if names.count(name) > 1] == []
 
 
 def test_mistakes(tmp_path, snapshot):
