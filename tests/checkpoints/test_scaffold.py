@@ -108,6 +108,8 @@ def test_refusals(kind, tmp_path, snapshot):
 def test_specs_are_readable(name, tmp_path, snapshot):
     text = drafted(tmp_path, CONFIGS[name]).text
     snapshot(text[: text.index("target cpu")])
+    (tmp_path / "model.kv").write_text(text)
+    assert not attnc.fmt(tmp_path / "model.kv", check=True)
 
 
 def test_keys_that_transformers_overrides_are_reported(tmp_path, snapshot):

@@ -6,7 +6,9 @@ from attnc.resources import STDLIB
 from tests.families import anatomy
 
 FEW = {"num_hidden_layers": 7}
-MODEL_TYPES = sorted({path.stem for path in (STDLIB / "init").glob("*.jinja")} - {"gpt2"})
+# GPT-2's modules have other names, and transformers cannot build a Ministral from its defaults.
+APART = {"gpt2", "ministral"}
+MODEL_TYPES = sorted({path.stem for path in (STDLIB / "init").glob("*.jinja")} - APART)
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc.commands.plan import plan
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.tiny import make
 
@@ -27,7 +28,7 @@ def errors_by_length(model, session, ids):
 
 def test_short_factors_are_right_up_to_the_original_length_and_stop_there(model, tmp_path):
     compiled = attnc.compile(model.spec, tmp_path)
-    assert compiled.plan.capacity == ORIGINAL
+    assert plan(model.spec).capacity == ORIGINAL
     session = GenaiSession(compiled.folder, threads=1)
     assert max(errors_by_length(model, session, model.tokens(ORIGINAL)).values()) < 1e-3
     with pytest.raises(attnc.AttncError):

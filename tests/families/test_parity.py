@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import attnc
+from attnc.commands.plan import plan
 from tests.support.parity import assert_parity, errors
 from tests.support.tiny import NAMES, make, tiny
 
@@ -48,7 +49,7 @@ def edited(model, folder, old, new):
 def test_family_matches_transformers(name, form, tmp_path):
     options = {"form": form, "capacity": 64}
     compiled = attnc.compile(tiny(name).spec, tmp_path / "out", **options)
-    if form == "gqa" and any(group.uses("ring") for group in compiled.plan.groups):
+    if form == "gqa" and any(g.uses("ring") for g in plan(tiny(name).spec, **options).groups):
         # GroupQueryAttention takes a padded batch only on a full-length cache.
         assert_parity(compiled.folder, reference(name), only=ONE_ROW)
         compiled = attnc.compile(tiny(name).spec, tmp_path / "out", without=["ring"], **options)

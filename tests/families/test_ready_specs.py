@@ -49,13 +49,14 @@ def test_gemmas_residual_stream_is_f32_and_its_products_are_not(name):
 
 @pytest.mark.parametrize("name", ["gemma4.kv", "gemma4-transformers.kv"])
 def test_the_real_12b_compiles_without_weights(name, tmp_path):
-    options = {"target": "cuda", "capacity": "32k", "no_weights": True}
-    built = attnc.compile(SPECS / name, tmp_path, **options).plan
+    options = {"target": "cuda", "capacity": "32k"}
+    built = plan(SPECS / name, **options)
     assert len(built.model.weights) == 677
     assert sum(np.prod(weight.shape) for weight in built.model.weights) == 11_959_730_224
     assert sum(map(built.cache_bytes, built.groups)) < 2**30
     assert sum(built.cache_bytes(group, 32768) for group in built.groups) == 10.5 * 2**30
 
+    attnc.compile(SPECS / name, tmp_path, no_weights=True, **options)
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
     assert Counter(node.op_type for node in graph.node)["TensorScatter"] == 96
     assert {node.domain for node in graph.node} == {""}

@@ -27,7 +27,7 @@ def init(
 ) -> None:
     """Write a spec from a checkpoint's config.json, and print its path.
 
-    Example: attnc init openai-community/gpt2 -o gpt2.kv
+    Example: attnc init OWNER/NAME -o model.kv
     """
     from attnc.commands import init as command
 

@@ -30,7 +30,7 @@ def init(
     the logits and that the family lacks raises `AttncError`, unless `ignore_keys` has its dotted
     name. Other unknown keys are listed in the spec, and `on_warning` hears of them.
 
-    >>> attnc.init("openai-community/gpt2", "gpt2.kv")
+    >>> attnc.init("OWNER/NAME", "model.kv")
     """
     from attnc.checkpoints import locate, scaffold
 
