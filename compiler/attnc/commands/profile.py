@@ -60,7 +60,8 @@ def profile(
         raise error("ONNX Runtime's profile is cut short", hint="ask for fewer `--tokens`")
 
     shapes = {tuple(value.shape()) for value in driver.caches.values()}
-    copied, cache = profiling.cache_use(steps[-1], warm_up.text + logs[-1].text, shapes)
+    logged = warm_up.text + logs[-1].text
+    copied, cache = profiling.cache_use(steps[-1], logged, shapes, contract["fixed_buffers"])
     groups = described["plan"]["groups"] if device == contract["provider"] == "cuda" else []
     return Profile(
         ort=onnxruntime().__version__,

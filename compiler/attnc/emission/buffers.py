@@ -164,12 +164,10 @@ class RingBuffer(Buffer):
         b, slots = self.b, self.slots()
         exact = [p.slots for p in self.step.plan.groups if p.uses("unmasked_decode")]
         if exact:
-            # CUDA checks no index, but a Reshape that does not fit fails on every provider.
-            shape = b("Max", b("Sub", slots, exact[0] - 1), 1)
-            with b.scope("/check"):
-                slots = b(
-                    "Reshape", slots, shape, name=f"a_ring_must_have_at_most_{exact[0]}_slots"
-                )
+            # CUDA checks no index, but this Gather reads only a shape, so it runs on the host.
+            excess = b("Max", b("Sub", slots, exact[0]), 0)
+            message = f"a ring must have at most {exact[0]} slots"
+            slots = b("Add", slots, require_zero(b, excess, message))
         return self.step.on_device(slots)
 
     @once

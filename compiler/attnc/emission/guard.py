@@ -71,24 +71,13 @@ def _half_overflow(b: Builder) -> Value:
     return b("Not", b("IsNaN", b("Attention", large, large, large, scale=0.01)))
 
 
-def _window_edge(b: Builder) -> Value:
-    # In a window of 1, the second token should not see the first.
-    zeros = b.const([[[0.0] * 8] * 2], "f32")
-    values = b.const([[[0.0] * 8, [1.5] + [0.0] * 7]], "f32")
-    lengths = b.const([1], "i32"), b.const(2, "i32")
-    attended, *_ = b.several(
-        "GroupQueryAttention",
-        3,
-        *(zeros, zeros, values, None, None, *lengths),
-        domain="com.microsoft",
-        num_heads=1,
-        kv_num_heads=1,
-        local_window_size=1,
-    )
-    return b("Unsqueeze", attended, [3])
+def _finite_empty_row(b: Builder) -> Value:
+    # ORT does not fold contrib operators. The release that mended the window also ended this NaN.
+    zero = _keys(b, 0)
+    return b("Not", b("IsNaN", b("Attention", zero, zero, zero, b.const([[False]], "bool"))))
 
 
-# Each gives [1, n, m, 1]. ORT folds constants with its CPU kernels whatever the provider, so on
+# Each gives [1, 1, queries, 1]. ORT folds constants with its CPU kernels whatever the provider, so on
 # CUDA a witness shows the release, not the kernel. One change mended the softcap and the scores.
 WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
@@ -100,5 +89,5 @@ WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "scores_capped": _softcap_order,
     "scores_masked": _softcap_order,
     "scores_softmax": _softcap_order,
-    "gqa_window": _window_edge,
+    "gqa_window": _finite_empty_row,
 }

@@ -58,16 +58,17 @@ class Kernel:
         if self.folded:
             query = b("Reshape", query, [0, group.kv_heads, -1, group.head_dim])
         present: tuple[Value, ...] = ()
+        if past and (self.plain or self.planned.uses("concat_past")):
+            key, value = present = tuple(
+                b("Concat", old, new, axis=2) for old, new in zip(past, (key, value), strict=True)
+            )
+            past = ()
         if self.plain:
             assert mask, "plain operators have no rule of their own"
-            if past:
-                key, value = present = tuple(
-                    b("Concat", old, new, axis=2)
-                    for old, new in zip(past, (key, value), strict=True)
-                )
             result, scores = self._plain(query, key, value, mask, keys_first)
         else:
-            result, scores, present = self._operator(query, key, value, mask, nonpad, past, causal)
+            result, scores, grown = self._operator(query, key, value, mask, nonpad, past, causal)
+            present = present or grown
         if scores and self.folded:
             shape = b("Concat", [0, group.heads, -1], b("Shape", scores, start=3), axis=0)
             scores = b("Reshape", scores, shape)

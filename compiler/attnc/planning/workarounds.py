@@ -42,6 +42,8 @@ def work_around(
     if workarounds:
         return tuple(workarounds), []
 
+    if form == "internal":
+        want("empty_past", "concat_past", "a Concat grows the cache, in place of Attention's past")
     if not facts.sees_self:
         want(
             "masked_row_zero", "zero_empty_rows", "a Where gives zeros to a query that sees no key"

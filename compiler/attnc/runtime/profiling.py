@@ -92,12 +92,14 @@ def operator_times(phase: str, steps: Sequence[Step]) -> Iterator[OperatorTime]:
         yield OperatorTime(phase, op, calls[op] / len(steps), total / 1000 / len(steps))
 
 
-def cache_use(step: Step, log: str, shapes: Collection[tuple[int, ...]]) -> tuple[bool, str]:
+def cache_use(
+    step: Step, log: str, shapes: Collection[tuple[int, ...]], fixed: bool
+) -> tuple[bool, str]:
     """Whether a decode step copied the cache in order to write it. `shapes` are the caches'."""
     if _COPYING_SCATTER in log:
         return True, "copied on every step: ORT warns that TensorScatter is not in place"
     # Any other operator can give a tensor of a cache's shape by chance, or without a copy.
-    copying = ("Attention", "Concat", "Identity", *_TRANSFERS)
+    copying = ("Identity", *_TRANSFERS) if fixed else ("Attention", "Concat")
     copies = Counter(
         ran.op
         for ran in step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnc.diagnostics import Diagnostic, Span, error, warning
 from attnc.options import DTYPES, DType, Provider, Quant
@@ -62,7 +62,8 @@ class Target:
         where = f"ORT {self.ort} on {self.provider}" + (f" in {self.dtype}" if by_dtype else "")
         if row and row.until:
             return f"{where} cannot rely on `{name}` ({capability.summary}): it ends in {row.until}"
-        return f"{where} {lacks}; {first or 'no known release'} has it"
+        other = next((dtype for dtype in DTYPES if replace(self, dtype=dtype).supports(name)), None)
+        return f"{where} {lacks}; {first or other or 'no known release'} has it"
 
     def oldest_for(self, names: Iterable[str]) -> tuple[str, str]:
         """The oldest ORT and genai that load this target's opset and have all the capabilities."""

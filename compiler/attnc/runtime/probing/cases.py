@@ -50,7 +50,7 @@ class Cases:
         mask: Array | None = None,
         *,
         nonpad: list[int] | None = None,
-        past: int = 0,
+        past: int | None = None,
         queries: int = 3,
         kv_heads: int = 2,
         width: int = 8,
@@ -59,12 +59,12 @@ class Cases:
         **attributes: Any,
     ) -> NodeCase:
         q = self.normal(2, 4, queries, width, spread=spread)
-        k, v = (self.normal(2, kv_heads, _KEYS - past, width, spread=s) for s in (spread, 1))
-        old = [self.normal(2, kv_heads, past, width) if past else None for _ in "kv"]
+        k, v = (self.normal(2, kv_heads, _KEYS - (past or 0), width, spread=s) for s in (spread, 1))
+        old = [None if past is None else self.normal(2, kv_heads, past, width) for _ in "kv"]
         lengths = None if nonpad is None else np.array(nonpad, np.int64)
         right = oracle.attend(q, k, v, mask, old[0], old[1], lengths, attributes=attributes)
         inputs = [q, k, v, mask, *old, lengths]
-        outputs = [self.typed(right.result), *((right.keys, right.values) if past else old)]
+        outputs = [self.typed(right.result), *(old if past is None else (right.keys, right.values))]
         if scores is not None:
             attributes["qk_matmul_output_mode"] = scores
             outputs.append(self.typed(right.scores[scores]))
@@ -180,6 +180,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
         c.attention(c.mask(empty_row=True)),
         c.attention(c.bias(empty_row=True)),
     ],
+    "empty_past": lambda c: [c.attention(c.bias(), past=0, kv_heads=4)],
     "head_mask_grouped": lambda c: [c.attention(c.mask(heads=4))],
     "grouped_mask_past": lambda c: [c.attention(c.bias(), past=5)],
     "grouped_unfused": lambda c: [c.attention(width=12)],

@@ -48,7 +48,7 @@ class ProbeReport:
         return "\n".join([title, *body, *(f"note: {note}" for note in self.notes)])
 
     def _capabilities(self) -> list[str]:
-        width = max(len(finding.name) for finding in self.findings)
+        width = max(len("capability"), *(len(finding.name) for finding in self.findings))
         lines = [f"  {'capability':{width}}  table  found"]
         for f in self.findings:
             found = (f.observed or "not probed") + (f": {f.detail}" if f.detail else "")

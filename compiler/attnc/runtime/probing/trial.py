@@ -73,10 +73,9 @@ def _session(
 
 def _run(session: Any, model: NodeModel, provider: Provider) -> dict[str, Array]:
     """With every tensor bound on the device, as sharing a buffer and graph capture require."""
-    place = onnxruntime().OrtValue.ortvalue_from_numpy
     arrays = {name: array.copy() for name, array in model.feeds.items()}
     arrays |= {name: np.ones_like(array, order="C") for name, array in model.expected.items()}
-    values = {name: place(array, provider, 0) for name, array in arrays.items()}
+    values = {name: _placed(array, provider) for name, array in arrays.items()}
     outputs = {name: values[model.in_place.get(name, name)] for name in model.expected}
     binding = session.io_binding()
     for name in model.feeds:
@@ -86,6 +85,14 @@ def _run(session: Any, model: NodeModel, provider: Provider) -> dict[str, Array]
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
     return {name: np.array(value.numpy()) for name, value in outputs.items()}
+
+
+def _placed(array: Array, provider: Provider) -> Any:
+    value = onnxruntime().OrtValue
+    if array.size:
+        return value.ortvalue_from_numpy(array, provider, 0)
+    # As genai makes it: with a null address, where NumPy's has a real one.
+    return value.ortvalue_from_shape_and_type(array.shape, array.dtype.type, provider, 0)
 
 
 def _fault(got: Array, right: Array, case: NodeCase) -> str:
