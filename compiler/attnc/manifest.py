@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from attnc.diagnostics import error
 from attnc.options import DType, Io, Logits, Provider, Quant, StrPath
@@ -82,7 +82,8 @@ class Weights(TypedDict):
 class Manifest(TypedDict):
     """`aliases` maps each output that must be bound to an input's buffer to that input.
 
-    `files` lists what attnc wrote into the folder: it replaces those and no others.
+    `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
+    a digest of each graph file and what it was made from, to tell whether it is up to date.
     """
 
     format: int
@@ -95,6 +96,7 @@ class Manifest(TypedDict):
     limits: list[str]
     files: list[str]
     plan: dict[str, Any]
+    graphs: NotRequired[dict[str, str]]
 
 
 def read(folder: StrPath) -> Manifest:
@@ -120,7 +122,8 @@ def _whole(data: dict[str, Any]) -> bool:
         return isinstance(value, dict) and keys <= value.keys()
 
     return (
-        has(data, Manifest.__required_keys__)
+        has(data, Manifest.__required_keys__ - {"graphs"})
+        and isinstance(data.get("graphs", {}), dict)
         and has(data["contract"], Contract.__required_keys__)
         and has(data["tokens"], Tokens.__required_keys__)
         and has(data["requires"], Requires.__required_keys__)

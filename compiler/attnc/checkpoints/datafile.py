@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints.quantise import quantise
-from attnc.checkpoints.shards import FLOATS
+from attnc.checkpoints.quantise import Floats, column_standard, quantise
+from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
-from attnc.diagnostics import error
-from attnc.meaning.program import Weight
-from attnc.planning.storage import Dense, Quantised, Storage, Stored
+from attnc.diagnostics import AttncError, error
+from attnc.planning.storage import Blob, Dense, Part, Quantised, Storage
 
-_Pieces = tuple[NDArray[Any], ...]
+# What to append to which blobs.
+_Pieces = dict[Blob, NDArray[Any]]
 # More threads would only queue for the interpreter's lock.
 _THREADS = 4
 
@@ -27,55 +28,81 @@ def write_data(
     path: Path, tensors: Tensors, storage: Storage, advance: Callable[[int], None]
 ) -> None:
     """Write a new file. `advance` is told the size of each piece."""
+    ends = dict(storage.offsets)
     with path.open("xb") as file, ThreadPoolExecutor(_THREADS) as pool:
-        ends = dict(storage.offsets)
-        for item, pieces in _encoded(tensors, storage, pool):
-            for blob, piece in zip(item.blobs, pieces, strict=True):
+        for pieces in _in_order(_jobs(tensors, storage), pool):
+            for blob, piece in pieces.items():
                 file.seek(ends[blob.name])
                 file.write(np.ascontiguousarray(piece).view(np.uint8).data)
                 ends[blob.name] += piece.nbytes
                 advance(piece.nbytes)
 
 
-def _encoded(
-    tensors: Tensors, storage: Storage, pool: Executor
-) -> Iterator[tuple[Stored, _Pieces]]:
-    """Each block's pieces in order, with a bounded number of blocks in memory."""
-    pending: deque[tuple[Stored, Future[_Pieces]]] = deque()
+def _in_order(jobs: Iterator[Callable[[], _Pieces]], pool: Executor) -> Iterator[_Pieces]:
+    """Unlike `pool.map`, this holds only a few jobs, and so only a few blocks, at a time."""
+    pending: deque[Future[_Pieces]] = deque()
+    for job in jobs:
+        pending.append(pool.submit(job))
+        if len(pending) > _THREADS:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
+def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]:
     for item in storage.items:
-        gains = _gains(item, tensors) if isinstance(item, Quantised) else None
-        for part in item.parts:
-            for block in tensors.blocks(part):
-                pending.append((item, pool.submit(_encode, item, part.weight, block, gains)))
-                if len(pending) > _THREADS:
-                    oldest, future = pending.popleft()
-                    yield oldest, future.result()
-    yield from ((item, future.result()) for item, future in pending)
-
-
-def _encode(
-    item: Stored, weight: Weight | None, block: NDArray[Any], gains: NDArray[np.float32] | None
-) -> _Pieces:
-    """What a block of rows adds to each of the item's blobs."""
-    if weight and not _finite(block):
-        raise error(
-            f"`{weight.name}` holds NaN or infinity",
-            weight.origin,
-            "the checkpoint is damaged; download or save it again",
-        )
-    with np.errstate(over="ignore", invalid="ignore"):
+        encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
-            values = block.astype(np.float32) + np.float32(item.offset) if item.offset else block
-            floats = values.astype(FLOATS[item.blob.element.upper()], copy=False)
-            pieces: _Pieces = (floats,)
+            encode = partial(_dense, item)
+        elif item.standard:
+            standard = column_standard(
+                b for part in item.parts for b in _finite_blocks(tensors, part)
+            )
+            yield dict(zip(item.standard, standard, strict=True)).copy
+            encode = partial(_quantised, item, standard, None)
         else:
-            values = block.astype(np.float32, copy=False)
-            scale_type = FLOATS[item.scales.element.upper()]
-            pieces = quantise(values, item.bits, item.block, scale_type, gains)
-            floats = pieces[1]
-    if weight and floats.itemsize == 2 and floats is not block and not _finite(floats):
-        raise _overflow(weight, item, float(np.abs(values.astype(np.float32)).max()))
-    return pieces
+            encode = partial(_quantised, item, None, _gains(item, tensors))
+        for part in item.parts:
+            yield from (partial(encode, part, block) for block in _finite_blocks(tensors, part))
+
+
+def _finite_blocks(tensors: Tensors, part: Part) -> Iterator[NDArray[Any]]:
+    for block in tensors.blocks(part):
+        if part.weight and not _finite(block):
+            raise error(
+                f"`{part.weight.name}` holds NaN or infinity",
+                part.weight.origin,
+                "the checkpoint is damaged; download or save it again",
+            )
+        yield block
+
+
+def _dense(item: Dense, part: Part, block: NDArray[Any]) -> _Pieces:
+    if item.offset:
+        block = block.astype(np.float32) + np.float32(item.offset)
+    with np.errstate(over="ignore"):
+        stored = block.astype(float_type(item.blob.element), copy=False)
+    if stored.itemsize == 2 and stored is not block and not _finite(stored):
+        hint = "use `--dtype bf16` or `f32`, or put its use in an `in_f32` region"
+        raise _overflow(part, block, item.blob.element, hint)
+    return {item.blob: stored}
+
+
+def _quantised(
+    item: Quantised,
+    standard: tuple[Floats, Floats] | None,
+    gains: Floats | None,
+    part: Part,
+    block: NDArray[Any],
+) -> _Pieces:
+    rows, scale_type = block.astype(np.float32), float_type(item.scales.element)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if standard:
+            rows = (rows - standard[0]) / standard[1]
+        codes, scales, zeros = quantise(rows, item.bits, item.block, scale_type, gains)
+    if not _finite(scales):
+        hint = "give it `none` in the target's `quant_overrides`"
+        raise _overflow(part, block, f"int{item.bits} with {item.scales.element} scales", hint)
+    return {item.codes: codes, item.scales: scales, item.zeros: zeros}
 
 
 def _finite(block: NDArray[Any]) -> bool:
@@ -85,7 +112,7 @@ def _finite(block: NDArray[Any]) -> bool:
     return bool((block.view(integers) & infinity).max() != infinity)
 
 
-def _gains(item: Quantised, tensors: Tensors) -> NDArray[np.float32] | None:
+def _gains(item: Quantised, tensors: Tensors) -> Floats | None:
     """How large each input is expected to be, from the weights of the norm that made it."""
     if not item.norm or not item.norm.weight:
         return None
@@ -93,12 +120,8 @@ def _gains(item: Quantised, tensors: Tensors) -> NDArray[np.float32] | None:
     return np.resize(np.abs(gains), item.columns)
 
 
-def _overflow(weight: Weight, item: Stored, largest: float) -> Exception:
-    if isinstance(item, Dense):
-        what, hint = (
-            str(item.blob.element),
-            "use `--dtype bf16` or `f32`, or put its use in `in_f32`",
-        )
-    else:
-        what, hint = f"int{item.bits} scales", "give it `none` in the target's `quant_overrides`"
-    return error(f"`{weight.name}` holds {largest:g}, too large for {what}", weight.origin, hint)
+def _overflow(part: Part, block: NDArray[Any], stored_as: str, hint: str) -> AttncError:
+    assert part.weight
+    largest = np.abs(block.astype(np.float32)).max()
+    message = f"`{part.weight.name}` holds {largest:g}, which is too large for {stored_as}"
+    return error(message, part.weight.origin, hint)

@@ -5,6 +5,7 @@ Only elementwise arithmetic in a fixed order is used, so every machine writes th
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,29 @@ def quantise(
     return _packed(codes, bits), scales, _packed(zeros, bits)
 
 
+def column_standard(blocks: Iterable[NDArray[Any]]) -> tuple[Floats, Floats]:
+    """Each column's mean, and its deviation as a multiple of the median one.
+
+    A head's input can be huge in a column whose weights barely vary, since that shifts all logits
+    alike. Dividing the column by its spread lets the input be multiplied by it, and then the input
+    no longer swamps its neighbours when the kernel rounds them to int8 together.
+    """
+    count, sums = 0, np.zeros((2, 1))
+    for block in blocks:
+        rows = block.astype(np.float64)
+        count, sums = count + len(rows), sums + np.stack([rows.sum(0), np.square(rows).sum(0)])
+    mean, square = sums / count
+    deviation = np.sqrt(np.maximum(square - np.square(mean), 0))
+    spread = np.clip(deviation / (np.median(deviation) or 1), 2**-10, 2**4)
+    return mean.astype(np.float32), spread.astype(np.float32)
+
+
 def _costs(gains: Floats | None, columns: int) -> Floats:
     """What a unit of squared error costs in each column. None is free: gains are only a guess."""
     if gains is None or not 0 < gains.max() < np.inf:
         return np.ones(columns, np.float32)
-    return np.maximum(np.square(gains / gains.max()), np.float32(1e-4))
+    costs: Floats = np.maximum(np.square(gains / gains.max()), np.float32(1e-4))
+    return costs
 
 
 def _search(

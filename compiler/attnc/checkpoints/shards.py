@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,11 +21,7 @@ from attnc.textfiles import read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-FLOATS: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
+FLOATS = {"F32": 4, "F16": 2, "BF16": 2}  # bytes in each
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "attnc never loads a pickle, which can run code; convert the checkpoint to safetensors"
 
@@ -47,7 +42,7 @@ class Entry:
 
     def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
         """Rows `first` up to `last` of the tensor seen as `count` rows, in its own element type."""
-        dtype, width = FLOATS[self.dtype], math.prod(self.shape) // count
+        dtype, width = float_type(self.dtype), math.prod(self.shape) // count
         with self.file.open("rb", buffering=0) as file:
             if not transposed:
                 block = np.empty((last - first, width), dtype)
@@ -65,6 +60,15 @@ class Entry:
             if not (count := file.readinto(rest)):  # type: ignore[attr-defined]
                 raise error(f"{self.file} became shorter while it was read", hint="compile again")
             rest = rest[count:]
+
+
+def float_type(name: str) -> np.dtype[Any]:
+    if name.upper() != "BF16":
+        return np.dtype(f"<f{FLOATS[name.upper()]}")
+    import ml_dtypes  # slow to load, and a folder that is up to date does not need it
+
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def shard_map(index: Path) -> dict[str, str]:
@@ -158,7 +162,7 @@ def _entry(path: Path, name: str, data: object, base: int) -> Entry:
             and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end))
             and start <= end
         ):
-            if dtype in FLOATS and math.prod(shape) * FLOATS[dtype].itemsize != end - start:
+            if dtype in FLOATS and math.prod(shape) * FLOATS[dtype] != end - start:
                 raise _damaged(path, f"`{name}` has {end - start:,} bytes for {dtype} {shape}")
             return Entry(name, path, dtype, tuple(shape), base + start, base + end)
     raise _damaged(path, f"`{name}` lacks a valid dtype, shape or offsets")

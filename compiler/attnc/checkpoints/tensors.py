@@ -20,7 +20,7 @@ from attnc.meaning.model import Model
 from attnc.meaning.program import Linear, Lookup, Weight
 from attnc.planning.storage import Part
 
-BLOCK_ELEMENTS = 1 << 20
+BLOCK_ELEMENTS = 1 << 18
 _MOST_REPORTED = 6
 
 
@@ -70,7 +70,7 @@ def open_checkpoint(folder: Path, model: Model) -> Tensors:
 def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArray[Any]]:
     step = max(BLOCK_ELEMENTS * rows // math.prod(entry.shape), 1)
     # Rows of a transposed tensor cost a read for every column, so several blocks are read at once.
-    strip = step * (8 if transposed else 1)
+    strip = step * (32 if transposed else 1)
     for first in range(0, rows, strip):
         read = entry.rows(rows, first, min(first + strip, rows), transposed)
         yield from (read[start : start + step] for start in range(0, len(read), step))

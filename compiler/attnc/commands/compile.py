@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Unpack
 
 from attnc import manifest
+from attnc._version import __version__
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
@@ -19,9 +21,8 @@ from attnc.checkpoints.tokenizer import read_tokenizer
 from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error
 from attnc.emission import configs, graphs
-from attnc.emission.onnx_model import to_bytes
 from attnc.options import Options, StrPath
-from attnc.output.folder import Data, claim
+from attnc.output.folder import Data, Folder, claim
 from attnc.planning import report
 from attnc.planning.plan import Plan
 from attnc.planning.storage import DATA_FILE
@@ -100,16 +101,14 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             data, weights, notes = _weights(plan, checkpoint)
         else:
             data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)
-        files = {
-            name: to_bytes(graph, plan.target, plan.storage.offsets)
-            for name, graph in graphs.build(plan).items()
-        }
-        files |= {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
         with claim(out) as folder:
+            files, digests = _graph_files(plan, folder)
+            files |= {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
             files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
             names = sorted([*files, manifest.FILE, *([DATA_FILE] if data else [])])
             described = configs.manifest(plan, tokenizer.tokens, weights, names)
-            described["limits"] += tokenizer.limits
+            described["limits"] += (*plan.storage.limits, *tokenizer.limits)
+            described["graphs"] = digests
             written = folder.update({**files, manifest.FILE: _json(described)}, data)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
@@ -149,6 +148,23 @@ def _weights(plan: Plan, folder: Path) -> tuple[Data, manifest.Weights, tuple[st
             write_data(path, tensors, storage, advance)
 
     return Data(source["fingerprint"], storage.bytes, write), source, tensors.notes
+
+
+def _graph_files(plan: Plan, folder: Folder) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Each graph's bytes and digest. Loading ONNX is slow, so a file that is right is reused."""
+    known = folder.previous.get("graphs", {}) if folder.previous else {}
+    target, offsets = plan.target, plan.storage.offsets
+    files, digests = {}, {}
+    for name, graph in graphs.build(plan).items():
+        source = repr((__version__, target.opset, target.ir_version, offsets, graph)).encode()
+        path = folder.path / name
+        files[name] = path.read_bytes() if name in known and path.is_file() else b""
+        if hashlib.sha256(source + files[name]).hexdigest() != known.get(name):
+            from attnc.emission.onnx_model import to_bytes
+
+            files[name] = to_bytes(graph, target, offsets)
+        digests[name] = hashlib.sha256(source + files[name]).hexdigest()
+    return files, digests
 
 
 def _notes_without_weights(plan: Plan, checkpoint: Path | None) -> tuple[str, ...]:

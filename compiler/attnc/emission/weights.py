@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from attnc.emission.graph import Builder, Element, Value
 from attnc.meaning.program import Tensor, Weight
 from attnc.planning.storage import Blob, Dense, Quantised, Storage
 
-# A second shape for the same bytes of the data file: `name@view`.
+# A second name and shape for the same bytes of the data file: `name@view`.
 VIEW = "@"
 
 _CONTRIB = "com.microsoft"
@@ -40,6 +42,13 @@ class Weights:
             self._products[members[0], x] = self._product(t, x)
         return self._products[members[0], x], members
 
+    def linear_onto(self, t: Tensor, x: Value, addend: Value) -> Value | None:
+        """`addend` plus the linear, in one node, if its product has room for it."""
+        product = self._storage.products[t]
+        if product.bias or len(product.members) > 1 or not isinstance(product.matrix, Dense):
+            return None
+        return self._product(t, x, addend)
+
     def lookup(self, t: Tensor, indices: Value) -> Value:
         table = self._storage.tables[t]
         if isinstance(table, Quantised):
@@ -52,41 +61,56 @@ class Weights:
         """`offset + weight`, added in f32 when the data file is written."""
         return self._stored(self._storage.vectors[weight, element, offset].blob)
 
-    def _product(self, t: Tensor, x: Value) -> Value:
+    def _product(self, t: Tensor, x: Value, addend: Value | None = None) -> Value:
         product, element = self._storage.products[t], self._element(t)
         matrix = product.matrix
-        bias = self._stored(product.bias.blob) if product.bias else None
+        bias = self._stored(product.bias.blob) if product.bias else addend
         label = matrix.blobs[0].name.rpartition(".")[0].rpartition(".")[2]
         if isinstance(matrix, Dense):
             weight = self._stored(matrix.blob, element)
             return self._b("Gemm", x, weight, bias, name=f"{label}/Gemm".lstrip("/"), transB=1)
         with self._b.scope(label):
-            (result,) = self._b.several(
-                "MatMulNBits",
-                1,
-                x,
-                self._stored(matrix.codes),
-                self._stored(matrix.scales, element),
-                self._stored(matrix.zeros),
-                domain=_CONTRIB,
-                K=matrix.columns,
-                N=matrix.codes.shape[0],
-                bits=matrix.bits,
-                block_size=matrix.block,
-                accuracy_level=_INT8_ACTIVATIONS,
-            )
+            result = self._quantised_product(matrix, x, element)
             # The CUDA kernel takes no bias. On the CPU, ORT folds this Add into the product.
             return self._b("Add", result, bias) if bias else result
 
+    def _quantised_product(self, matrix: Quantised, x: Value, element: Element) -> Value:
+        b, shift = self._b, None
+        if matrix.standard:
+            centre, spread = (self._stored(blob, element) for blob in matrix.standard)
+            shift, x = b("Gemm", x, centre, transB=1), b("Mul", x, spread)
+        # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
+        # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
+        # ORT would also cast the scales of an f16 node that it widens, so the graph widens first.
+        inner = "f32" if self._storage.provider == "cpu" else element
+        (result,) = b.several(
+            "MatMulNBits",
+            1,
+            x if inner == element else b.cast(x, inner),
+            b("Identity", self._stored(matrix.codes)),
+            self._stored(matrix.scales, inner),
+            self._stored(matrix.zeros),
+            domain=_CONTRIB,
+            K=matrix.columns,
+            N=matrix.codes.shape[0],
+            bits=matrix.bits,
+            block_size=matrix.block,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+        result = result if inner == element else b.cast(result, element)
+        return b("Add", result, shift) if shift else result
+
     def _quantised_rows(self, table: Quantised, indices: Value, element: Element) -> Value:
         rows, blocks, size = table.codes.shape
-        codes = self._b.stored(f"{table.codes.name}{VIEW}rows", "u8", (rows, blocks * size))
+        # Views of its own, so that nothing which ORT does for the lookup reaches a tied head.
+        codes = Blob(f"{table.codes.name}{VIEW}rows", "u8", (rows, blocks * size))
+        scales = replace(table.scales, name=f"{table.scales.name}{VIEW}rows")
         (result,) = self._b.several(
             "GatherBlockQuantized",
             1,
-            codes,
+            self._stored(codes),
             indices,
-            self._stored(table.scales, element),
+            self._stored(scales, element),
             self._stored(table.zeros),
             domain=_CONTRIB,
             bits=table.bits,
@@ -94,8 +118,12 @@ class Weights:
             gather_axis=0,
             quantize_axis=1,
         )
-        padded = blocks * table.block != table.columns
-        return self._b("Slice", result, [0], [table.columns], [1]) if padded else result
+        if blocks * table.block != table.columns:
+            result = self._b("Slice", result, [0], [table.columns], [1])
+        if table.standard:
+            centre, spread = (self._stored(blob, element) for blob in table.standard)
+            result = self._b("Add", self._b("Mul", result, spread), centre)
+        return result
 
     def _stored(self, blob: Blob, element: Element | None = None) -> Value:
         """A cast of an initializer is folded when the model loads."""

@@ -44,6 +44,7 @@ def stand_in(folder: Path, stage: Path, leave_out: Collection[str]) -> Iterator[
         yield twin
         if twin != folder:
             exchange(folder, twin)
+            _rescue(twin, folder)
 
 
 def remove_stale(folder: Path, stage: str) -> None:
@@ -68,6 +69,16 @@ def _link(source: Path, twin: Path, leave_out: Collection[str]) -> None:
         else:
             os.link(path, twin / path.name, follow_symlinks=False)
     shutil.copymode(source, twin)
+
+
+def _rescue(twin: Path, folder: Path) -> None:
+    """Move over what other programs made in the stand-in while it had the folder's name."""
+    with suppress(OSError):
+        for path in twin.iterdir():
+            if not os.path.lexists(folder / path.name):
+                path.rename(folder / path.name)
+            elif path.is_dir() and not path.is_symlink():
+                _rescue(path, folder / path.name)
 
 
 def _remove(twin: Path, folder: Path, stage: str) -> None:

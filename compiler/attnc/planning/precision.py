@@ -39,6 +39,22 @@ def choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
     return quants
 
 
+def packing(target: Target, quant: Quant, columns: int, looked_up: bool) -> tuple[int, int]:
+    """The bits of a code, and the codes in a block."""
+    if quant == "int4":
+        # Before ORT 1.27, a lookup misreads 4-bit rows that have an odd number of blocks.
+        for block in (32, 16, 64, 128):
+            if not looked_up or -(-columns // block) % 2 == 0:
+                return 4, block
+    # The 8-bit parts of an int4 model need little accuracy, and are faster in long blocks.
+    return 8, 128 if target.quant == "int4" and columns >= 512 else 32
+
+
+def heads_of(model: Model) -> set[Weight]:
+    """The matrices that make the logits."""
+    return set(_linears_before([model.decoder.result]))
+
+
 def _sensitive(model: Model) -> Iterator[Weight]:
     """The matrices whose errors cost most for their size: tables, the head, keys and values."""
     ends = [model.decoder.result]
@@ -47,6 +63,10 @@ def _sensitive(model: Model) -> Iterator[Weight]:
             yield tensor.op.table
         elif isinstance(tensor.op, Attend):
             ends += tensor.inputs[1:]
+    yield from _linears_before(ends)
+
+
+def _linears_before(ends: list[Tensor]) -> Iterator[Weight]:
     seen = set()
     while ends:
         tensor = ends.pop()

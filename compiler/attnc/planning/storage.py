@@ -14,15 +14,12 @@ from typing import Literal
 
 from attnc.diagnostics import error
 from attnc.meaning.model import Model
-from attnc.meaning.program import Constant, Linear, Lookup, Norm, Tensor, Weight
-from attnc.options import DTYPE_BYTES, DType, Quant
-from attnc.planning.precision import choose_quants, matrix_of
+from attnc.meaning.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
+from attnc.options import DTYPE_BYTES, DType, Provider
+from attnc.planning.precision import choose_quants, heads_of, matrix_of, packing
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
-
-_BITS: Mapping[Quant, int] = {"int4": 4, "int8": 8}
-_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -65,6 +62,8 @@ class Quantised:
     """Rows in blocks of `block` numbers, each block with a scale and a zero point.
 
     `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
+    With `standard`, which is a centre and a spread for each column, a weight is stored as
+    `(weight - centre) / spread`.
     """
 
     codes: Blob
@@ -75,10 +74,11 @@ class Quantised:
     bits: int
     block: int
     norm: Norm | None
+    standard: tuple[Blob, Blob] | None
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
-        return (self.codes, self.scales, self.zeros)
+        return (self.codes, self.scales, self.zeros, *(self.standard or ()))
 
 
 Stored = Dense | Quantised
@@ -97,6 +97,7 @@ class Product:
 class Storage:
     """`items` are in the data file's order. The mappings say which of them each use reads."""
 
+    provider: Provider
     dtype: DType
     items: tuple[Stored, ...] = field(repr=False)
     products: Mapping[Tensor, Product] = field(repr=False)
@@ -107,6 +108,16 @@ class Storage:
     @property
     def fused(self) -> bool:
         return any(len(product.members) > 1 for product in self.products.values())
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        if "matmul_nbits" not in self.relies_on:
+            return ()
+        return (
+            "On the CPU, MatMulNBits gives wrong results unless ORT makes its scales constant. Do "
+            "not disable the ConstantFolding optimiser by name, and do not run a CUDA build on "
+            "the CPU at the optimisation level ORT_ENABLE_BASIC.",
+        )
 
     @cached_property
     def offsets(self) -> Mapping[str, int]:
@@ -126,19 +137,25 @@ class Storage:
 def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
     """Every matrix is stored as [out, in], so a tied table serves its lookup and its head."""
     tensors = list(dict.fromkeys(t for program in model.programs for t in program.tensors))
-    layout = _Layout(target.dtype, choose_quants(model, target))
+    layout = _Layout(model, target)
     users: dict[tuple[Weight, bool], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if weight := matrix_of(tensor):
             users[weight, isinstance(tensor.op, Linear) and tensor.op.transposed].append(tensor)
 
+    # Fusing spares a kernel launch, or a quantisation of the input. A dense CPU product has
+    # neither, and gains only where Q, K and V go on to be split into heads together.
+    always_pays = target.provider == "cuda" or target.quant != "none"
+    attends = (t.inputs for t in tensors if isinstance(t.op, Attend))
+    attended = {t for inputs in attends if all(map(matrix_of, inputs)) for t in inputs}
     together: dict[object, list[Tensor]] = defaultdict(list)
     for (weight, _), sharing in users.items():
         first = sharing[0]
         if len(sharing) > 1 or isinstance(first.op, Lookup):
             layout.share(sharing)
         else:
-            key = (first.inputs[0], first.wide, layout.quants[weight]) if fuse else first
+            pays = fuse and (always_pays or first in attended)
+            key = (first.inputs[0], first.wide, layout.quants[weight]) if pays else first
             together[key].append(first)
     for members in together.values():
         layout.fuse(members)
@@ -146,6 +163,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
         layout.vector(weight, element, offset)
 
     return Storage(
+        target.provider,
         target.dtype,
         tuple(layout.items.values()),
         layout.products,
@@ -158,9 +176,13 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
 class _Layout:
     """Collects what is stored, each item under a name of its own."""
 
-    def __init__(self, dtype: DType, quants: Mapping[Weight, Quant]) -> None:
-        self.dtype = dtype
-        self.quants = quants
+    def __init__(self, model: Model, target: Target) -> None:
+        self.target = target
+        self.dtype = target.dtype
+        self.quants = choose_quants(model, target)
+        self.heads = heads_of(model)
+        ops = (tensor.op for program in model.programs for tensor in program.tensors)
+        self.looked_up = {op.table for op in ops if isinstance(op, Lookup)}
         self.items: dict[str, Stored] = {}
         self.products: dict[Tensor, Product] = {}
         self.tables: dict[Tensor, Stored] = {}
@@ -205,18 +227,21 @@ class _Layout:
         if self.quants[weight] == "none":
             return self._dense(parts, "f32" if wide else self.dtype, (columns,))
 
-        name, bits = self._name(parts), _BITS[self.quants[weight]]
-        rows, blocks = sum(part.rows for part in parts), -(-columns // _BLOCK)
+        name = self._name(parts)
+        bits, block = packing(self.target, self.quants[weight], columns, weight in self.looked_up)
+        rows, blocks = sum(part.rows for part in parts), -(-columns // block)
+        centre, spread = (Blob(f"{name}:{of}", "f32", (1, columns)) for of in ("centre", "spread"))
         source = first.inputs[0].op
         self.items[name] = Quantised(
-            Blob(f"{name}:codes", "u8", (rows, blocks, _BLOCK * bits // 8)),
+            Blob(f"{name}:codes", "u8", (rows, blocks, block * bits // 8)),
             Blob(f"{name}:scales", "bf16" if self.dtype == "bf16" else "f16", (rows, blocks)),
             Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8))),
             parts,
             columns,
             bits,
-            _BLOCK,
+            block,
             source if isinstance(source, Norm) and source.weight else None,
+            (centre, spread) if any(part.weight in self.heads for part in parts) else None,
         )
         return self.items[name]
 

@@ -1,0 +1,121 @@
+"""Compile time and memory: `python -m tests.bench.weights`. Needs 12 GB of free disk, on Linux."""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from attnc.checkpoints.locate import locate
+from attnc.meaning.load import load
+from attnc.resources import SPECS
+from attnc.tables import table
+from tests.bench.peer import builder_command
+
+SMOLLM2 = SPECS / "smollm2.kv"
+ATTNC = [sys.executable, "-c", "from attnc.cli import main; main()"]
+# A child inherits its parent's peak memory, so a small process starts the one that is measured.
+_METER = (
+    "import resource, subprocess, sys;"
+    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def measured(command):
+    """A whole process's seconds, and its peak resident memory in MiB."""
+    os.sync()  # or it would wait for the last run's writes
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-Sc", _METER, *command], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return time.perf_counter() - start, int(done.stdout) / 1024
+
+
+def fresh(command, out):
+    shutil.rmtree(out, ignore_errors=True)
+    return measured(command)
+
+
+def generate(folder, vocab, hidden, mlp, layers):
+    """A spec and a bf16 checkpoint of SmolLM2's family with these sizes."""
+    text = SMOLLM2.read_text().replace("repeat(global, 30)", f"repeat(global, {layers})")
+    sizes = f"vocab = {vocab}, hidden = {hidden}, mlp = {mlp}"
+    folder.mkdir()
+    spec = folder / "model.kv"
+    spec.write_text(text.replace("vocab = 49152, hidden = 576, mlp = 1536", sizes))
+    header, end = {}, 0
+    for weight in load(spec, {}).model.weights:
+        start, end = end, end + 2 * math.prod(weight.shape)
+        header[weight.name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    noise = np.random.default_rng(0).normal(0, 0.02, 4_000_037).astype(ml_dtypes.bfloat16).tobytes()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for written in range(0, end, len(noise)):
+            file.write(noise[: end - written])
+    return [*ATTNC, "compile", spec, "--weights", folder, "-o", folder / "out"], end
+
+
+def against_the_builder(scratch, repeats):
+    checkpoint, out = locate(load(SMOLLM2, {}).model.checkpoint), scratch / "out"
+    ours = [*ATTNC, "compile", SMOLLM2, "--weights", checkpoint, "-o", out]
+    cases = {
+        "genai model builder": lambda: fresh(builder_command(checkpoint, out), out),
+        "attnc compile": lambda: fresh(ours, out),
+        "again, up to date": lambda: measured(ours),
+        "again, another form": lambda: measured([*ours, "--form", "maskless"]),
+        "attnc explain": lambda: measured([*ATTNC, "explain", SMOLLM2]),
+    }
+    runs = [{name: run() for name, run in cases.items()} for _ in range(repeats)]
+    seconds = {name: statistics.median(run[name][0] for run in runs) for name in cases}
+    yield ["SmolLM2, f32", "seconds", "ratio", "peak MiB"]
+    for name, taken in seconds.items():
+        ratio = taken / seconds["genai model builder"]
+        yield [name, f"{taken:.2f}", f"{ratio:.2f}", f"{max(run[name][1] for run in runs):.0f}"]
+
+
+def memory(scratch, _):
+    command, size = generate(scratch / "large", vocab=262144, hidden=2304, mlp=9216, layers=22)
+    yield [f"{size / 1e9:.2f} GB, {262144 * 2304 * 2 / 1e9:.2f} GB table", "seconds", "peak MiB"]
+    for flags in (["--dtype", "f32"], ["--dtype", "f16"], ["--quant", "int8"], ["--quant", "int4"]):
+        taken, peak = fresh([*command, *flags], scratch / "large" / "out")
+        yield [" ".join(flags), f"{taken:.1f}", f"{peak:.0f}"]
+
+
+def growth(scratch, repeats):
+    yield ["SmolLM2 times", "GB", "seconds", "seconds a GB", "peak MiB"]
+    for times in (1, 2, 5, 10):
+        folder = scratch / f"times-{times}"
+        command, size = generate(folder, 49152 * times, 576, 1536, 30 * times)
+        runs = [fresh(command, folder / "out") for _ in range(repeats)]
+        taken, gigabytes = statistics.median(run[0] for run in runs), size / 1e9
+        peak = max(run[1] for run in runs)
+        yield [
+            str(times),
+            f"{gigabytes:.2f}",
+            f"{taken:.1f}",
+            f"{taken / gigabytes:.1f}",
+            f"{peak:.0f}",
+        ]
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    parts = {"builder": against_the_builder, "memory": memory, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    given = parser.parse_args()
+    for part in [given.only] if given.only else parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(table([*parts[part](Path(scratch), given.repeats)]), end="\n\n", flush=True)

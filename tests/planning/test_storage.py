@@ -1,0 +1,74 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from attnc.meaning.load import load
+from attnc.planning.storage import Quantised, plan_storage
+from attnc.resources import SPECS
+
+
+def storage_of(path, **options):
+    spec = load(path, options)
+    return plan_storage(spec.model, spec.target, fuse=True)
+
+
+def bits(storage):
+    return {
+        part.weight.name: item.bits
+        for item in storage.items
+        if isinstance(item, Quantised)
+        for part in item.parts
+    }
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gpt2", "gemma4", "gemma4-e2b"])
+def test_a_tied_table_is_stored_once(name):
+    spec = load(SPECS / f"{name}.kv", {"quant": "none", "dtype": "f32"})
+    unique = 4 * sum(math.prod(weight.shape) for weight in spec.model.weights)
+    assert unique <= plan_storage(spec.model, spec.target, fuse=True).bytes < 1.001 * unique
+
+
+def test_a_shared_matrix_is_not_fused(handmade):
+    handmade.edit('linear(h, "v", 16, bias = true)', 'linear(x, "k", 16)')
+    storage = storage_of(handmade.spec)
+    assert not storage.fused
+    assert [name for name in storage.offsets if "0.k" in name] == ["layers.0.k.weight"]
+
+
+def test_int4_keeps_tables_keys_and_values_in_8_bits(handmade):
+    found = bits(storage_of(handmade.spec, quant="int4"))
+    assert found.pop("embed.weight") == 8
+    assert {(name.split(".")[2], n) for name, n in found.items()} == {
+        ("q", 4),
+        ("k", 8),
+        ("v", 8),
+        ("o", 4),
+    }
+
+
+def test_encoders_are_not_quantised():
+    assert not [
+        name for name in bits(storage_of(SPECS / "gemma4.kv", quant="int4")) if "vision" in name
+    ]
+
+
+def test_the_first_override_that_matches_decides(handmade):
+    patterns = '[["layers.0.q.*", none], ["*.q.weight", int8], ["embed*", none]]'
+    handmade.edit('"1.32"', f'"1.32", quant = int4, quant_overrides = {patterns}')
+    storage = storage_of(handmade.spec)
+    assert (bits(storage).get("layers.0.q.weight"), bits(storage)["layers.1.q.weight"]) == (None, 8)
+    assert storage.relies_on == ("matmul_nbits",)
+
+
+@pytest.mark.parametrize("pattern", ["embed.wieght", "q"])
+def test_an_override_that_matches_nothing(handmade, refused, pattern):
+    handmade.edit('"1.32"', f'"1.32", quant_overrides = [["{pattern}", int8]]')
+    with refused():
+        storage_of(handmade.spec)
+
+
+def test_a_target_without_the_contrib_operators(handmade, refused):
+    spec = load(handmade.spec, {"quant": "int8"})
+    with refused():  # no target that resolves lacks them today
+        plan_storage(spec.model, replace(spec.target, dtype="bf16"), fuse=True)
