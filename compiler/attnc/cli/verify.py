@@ -34,6 +34,10 @@ def verify(
             "within-window-and-global, everywhere or causal. Default: by config.json.",
         ),
     ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Your own bound on the error, or on the KL if quantised."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run the model in the real runtime and compare its logits with a reference.
@@ -48,6 +52,7 @@ def verify(
         spec=spec and find_spec(spec),
         reference=reference,
         image_rule=image_rule,
+        tolerance=tolerance,
         progress=show_progress,
         **options,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from attnc.checkpoints.tensors import open_checkpoint
 from attnc.commands.arguments import Progress, is_folder, note, quiet, refuse_overrides
 from attnc.commands.compile import compile_plan
 from attnc.diagnostics import error
+from attnc.meaning import masks
 from attnc.meaning.load import load
 from attnc.meaning.model import Checkpoint, Model
 from attnc.options import Options, StrPath, check_names, choose
@@ -25,7 +27,8 @@ from attnc.verification.image_rules import IMAGE_RULES, ImageRule
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.results import Verification
 from attnc.verification.shrink import with_random_checkpoint
-from attnc.verification.trial import Demands, trial
+from attnc.verification.tolerances import DIVERGENCE_ON_GRID
+from attnc.verification.trial import LONG_PROMPT, Demands, trial
 
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
@@ -48,6 +51,7 @@ def verify(
     spec: StrPath | None = None,
     reference: str | None = None,
     image_rule: str | None = None,
+    tolerance: float | None = None,
     progress: Progress = quiet,
     **options: Unpack[Options],
 ) -> Verification:
@@ -57,7 +61,8 @@ def verify(
     `transformers` or `numpy`; by default the first if it is installed and knows the checkpoint.
     NumPy evaluates the spec, so a folder needs its `spec` for that. `image_rule` names the mask
     that transformers gives to images. `shrink` needs no checkpoint: it checks a small random
-    model of the spec's structure against NumPy.
+    model of the spec's structure against NumPy. `tolerance` replaces the bound on the logit error,
+    or for quantised weights on the mean KL divergence.
 
     A wrong model gives a result whose `passed` is false. `AttncError` means no verdict.
     """
@@ -69,6 +74,8 @@ def verify(
             "`--shrink` uses random weights and NumPy",
             hint="leave out `--weights`, `--reference` and `--image-rule`, or `--shrink`",
         )
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise error(f"a tolerance of {tolerance} is not a finite number of 0 or more")
     onnxruntime()
     with tempfile.TemporaryDirectory(prefix="attnc-verify-", ignore_cleanup_errors=True) as scratch:
         provider = None
@@ -81,15 +88,19 @@ def verify(
             build = _compiled(Path(model), shrink, options, Path(scratch), progress)
         described = manifest.read(build.folder)
         kind, judge, demands, notes = _reference(build, "numpy" if shrink else kind, rule)
+        least = _SHRUNK_LONG_PROMPT if shrink else LONG_PROMPT
+        demands = replace(demands, long=max(least, _span_of_masks(build.model, described)))
+        quantised = described["contract"]["quant"] != "none"
         if shrink:
-            demands = replace(demands, long=_SHRUNK_LONG_PROMPT)
+            demands = replace(demands, tolerance=DIVERGENCE_ON_GRID if quantised else None)
             notes.append("The model was shrunk, with random weights.")
+        if tolerance is not None:
+            demands = replace(demands, tolerance=tolerance)
         if isinstance(judge, transformers_model.TransformersModel) and _has_images(described):
             notes.append(f"Its images follow `--image-rule {judge.rule.replace('_', '-')}`.")
         outcomes, remarks = trial(
             build.folder, described, judge, demands, provider, lambda text: progress(note(text))
         )
-    quantised = described["contract"]["quant"] != "none"
     return Verification(kind, quantised, outcomes, (*notes, *remarks))
 
 
@@ -112,7 +123,19 @@ def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options
     checkpoint = locate(Checkpoint(location, revision, Path.cwd(), None))
     # Here `provider` says where the folder runs, and is no override of the spec.
     model = None if spec is None else load(spec, options | Options(provider=None)).model
+    contract = described["contract"]
+    if model and _sizes(model) != (contract["vocab"], _media_widths(contract["media"])):
+        raise error(f"{folder} was not compiled from {spec}: their vocabularies or media differ")
     return _Build(folder, checkpoint, model)
+
+
+def _sizes(model: Model) -> tuple[int, list[int]]:
+    encoders = (model.media.image, model.media.audio) if model.media else ()
+    return model.vocab, [encoder.input_width for encoder in encoders if encoder]
+
+
+def _media_widths(media: manifest.MediaEntry | None) -> list[int]:
+    return [*filter(None, (media["patch_width"], media["samples_per_token"]))] if media else []
 
 
 def _compiled(
@@ -141,7 +164,7 @@ def _reference(
         told = f"The reference is transformers {judge.version}, from the checkpoint's config.json."
         return "transformers", judge, Demands(judge.windows, judge.placeholders), [told]
     if asked == "transformers":
-        raise error(f"transformers cannot be the reference: {obstacle}")
+        raise error("transformers cannot be the reference", notes=filter(None, [obstacle]))
     if rule:
         raise error(
             "`--image-rule` is for transformers, and the reference is NumPy",
@@ -160,6 +183,13 @@ def _reference(
     ]
     numpy_model = NumpyModel(build.model, open_checkpoint(build.checkpoint, build.model).read)
     return "numpy", numpy_model, Demands(), notes
+
+
+def _span_of_masks(model: Model | None, described: manifest.Manifest) -> int:
+    """A length past every number in a mask, for masks such as kept tokens that have no reach."""
+    nodes = (node for group in (model.groups if model else ()) for node in masks.walk(group.mask))
+    numbers = (int(abs(node.value)) for node in nodes if isinstance(node, masks.Number))
+    return 2 * max((n for n in numbers if n < described["contract"]["capacity"]), default=0)
 
 
 def _has_images(described: manifest.Manifest) -> bool:

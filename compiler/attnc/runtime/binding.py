@@ -96,8 +96,9 @@ class LoadedGraph:
             return [outputs[index] for index in range(len(wanted))]
 
 
-def session_options(threads: int | None) -> Any:
+def session_options(threads: int | None, memory_pattern: bool = True) -> Any:
     options = onnxruntime().SessionOptions()
+    options.enable_mem_pattern = memory_pattern
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = _FATAL_ONLY  # a failure is raised, so it need not be logged too
     return options

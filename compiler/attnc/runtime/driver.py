@@ -49,11 +49,8 @@ class Driver:
         require_weights(self._folder, self._manifest)
         self._provider = chosen_provider(provider, contract["provider"])
         self._threads = threads
-        self._rules = rules_of(
-            contract,
-            chosen_length(max_length, contract["capacity"]),
-            wrapped_rewinds=not _compacts(self._manifest),
-        )
+        room = chosen_length(max_length, contract["capacity"])
+        self._rules = rules_of(contract, room, wrapped_rewinds=True)
         self._decoder = self._load("model.onnx", session_options)
         self._media_graphs: dict[str, LoadedGraph] = {}
         self._outputs: dict[str, Floats] = {}
@@ -141,7 +138,8 @@ class Driver:
     def _load(self, name: str, options: Any = None) -> LoadedGraph:
         oldest = self._manifest["requires"]["onnxruntime"]
         hint = f"it needs ONNX Runtime {oldest} or later, on {self._contract['provider']}"
-        options = options or binding.session_options(self._threads)
+        unplanned = self._manifest["plan"]["decisions"]["no_memory_pattern"]["on"]
+        options = options or binding.session_options(self._threads, memory_pattern=not unplanned)
         return LoadedGraph(self._folder / name, self._provider, options, hint)
 
     def _positions(self, counts: Sequence[int]) -> dict[str, Array]:
@@ -181,8 +179,3 @@ def require_weights(folder: Path, described: manifest.Manifest) -> None:
         raise error(
             f"{folder} holds a graph without weights", hint="compile it without `--no-weights`"
         )
-
-
-def _compacts(described: manifest.Manifest) -> bool:
-    """GroupQueryAttention moves the rows of a short buffer, where a ring leaves them in place."""
-    return any(group["form"] == "gqa" for group in described["plan"]["groups"])

@@ -121,8 +121,10 @@ class GenaiSession:
             raise error("onnxruntime-genai cannot rewind a batch", hint=_USE_THE_DRIVER)
         # The ledger must refuse first: genai's own refusal comes after it has cut the sequence.
         self._ledger.rewind(length)
-        with reporting("onnxruntime-genai refused the rewind"):
+        failed, self._failed = self._failed, True
+        with reporting("onnxruntime-genai refused the rewind", _USE_THE_DRIVER):
             self._generator.rewind_to(length)
+        self._failed = failed
 
     def reset(self, batch: int | None = None) -> None:
         self._start(len(self.lengths) if batch is None else batch)

@@ -26,6 +26,7 @@ class Rules:
     rings: tuple[Ring, ...] = ()
     blocks: tuple[frozenset[int], ...] = ()
     prefix: int = 0
+    rows_start_together: bool = True
 
 
 def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> Rules:
@@ -37,7 +38,13 @@ def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> R
     )
     blocks = tuple(map(frozenset, contract["block_tokens"]))
     return Rules(
-        contract["vocab"], max_length, tuple(dict.fromkeys(rings)), blocks, contract["prefix"]
+        vocab=contract["vocab"],
+        max_length=max_length,
+        rings=tuple(dict.fromkeys(rings)),
+        blocks=blocks,
+        prefix=contract["prefix"],
+        # A mask would show an empty row beside a started one as padding on the left.
+        rows_start_together=contract["io"] == "genai",
     )
 
 
@@ -67,7 +74,7 @@ class Ledger:
             ) from None
         if len(step) != len(self.tokens):
             raise error(
-                f"the step has {len(step)} rows, and the batch has {len(self.tokens)}",
+                f"the batch has {len(self.tokens)} rows, and the step has tokens for {len(step)}",
                 hint=f"start a new batch with `reset(batch={len(step)})`",
             )
         if any(self._torn):
@@ -96,9 +103,14 @@ class Ledger:
     def rewind(self, length: int | Sequence[int]) -> None:
         lengths = list(length) if isinstance(length, Sequence) else [length] * len(self.tokens)
         if len(lengths) != len(self.tokens):
-            raise error(f"{len(lengths)} lengths were given for a batch of {len(self.tokens)}")
+            raise error(f"give one length, or one for each of the {len(self.tokens)} rows")
         for index, kept in enumerate(lengths):
             self._check_rewind(index, kept)
+        if self.rules.rows_start_together and any(lengths) and not all(lengths):
+            raise error(
+                "this model cannot empty one row of a batch and keep another",
+                hint="keep a token in each row, or compile with `--io explicit`",
+            )
         for index, kept in enumerate(lengths):
             del self.tokens[index][kept:]
             if kept == 0:

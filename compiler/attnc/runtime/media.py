@@ -46,7 +46,9 @@ def checked_media(
 def _count_patches(media: MediaInputs, entry: MediaEntry) -> int:
     if PIXELS not in media and PATCH_POSITIONS not in media:
         return 0
-    pixels, positions = (np.shape(media.get(name, ())) for name in (PIXELS, PATCH_POSITIONS))
+    pixels, positions = (
+        media[name].shape if name in media else () for name in (PIXELS, PATCH_POSITIONS)
+    )
     if pixels[2:] != (entry["patch_width"],) or positions != (*pixels[:2], 2):
         raise error(
             f"`{PIXELS}` has shape {list(pixels)} and `{PATCH_POSITIONS}` {list(positions)}",

@@ -16,6 +16,8 @@ from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, marker_tokens
 from attnc.runtime.session import MediaInputs
 from attnc.textfiles import read_json, read_text
 
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _KEY_ALIGNMENT = 64  # CUDA's fused kernels want an aligned buffer length
 
 
@@ -35,7 +37,7 @@ def encoded(
     """One user turn in the chat template, or plain text to complete if there is no template."""
     tokenizer = tokenizer_of(session)
     if images or audio:
-        prompt = _with_placeholders(session, tokenizer, prompt, len(images), audio is not None)
+        prompt = _with_placeholders(session, prompt, len(images), audio is not None)
     template = _chat_template(session.folder)
     with reporting("onnxruntime-genai cannot encode the prompt"):
         if template:
@@ -110,12 +112,9 @@ def _opening(tokenizer: Any) -> list[int]:
     return marked[: marked.index(first)] if first in marked else []
 
 
-def _with_placeholders(
-    session: GenaiSession, tokenizer: Any, prompt: str, images: int, audio: bool
-) -> str:
+def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: bool) -> str:
     """Media that the prompt does not place itself goes first. genai would put it before the BOS."""
     media = session.contract["media"] if session.contract else None
-    tokenizer.update_options(skip_special_tokens="false")
     for kind, count in (("audio", int(audio)), ("image", images)):
         token = media and (media["audio_token"] if kind == "audio" else media["image_token"])
         if not count:
@@ -125,15 +124,41 @@ def _with_placeholders(
                 f"the model in {session.folder} takes no {kind}",
                 hint="only a spec with `media` compiles the graphs for images and audio",
             )
-        marker = tokenizer.decode(np.array([token], np.int32))
+        marker = _spelling(session.folder / "tokenizer.json", token)
         placed = prompt.count(marker)
         if placed not in (0, count):
             raise error(
-                f"the prompt has `{marker}` {placed} times, for {count} {kind} files",
+                f"the prompt's `{marker}` marks ({placed}) do not match the {kind} files ({count})",
                 hint="write it once for each file, or leave it out",
             )
         prompt = marker * (count - placed) + prompt
     return prompt
+
+
+def _spelling(path: Path, token: int) -> str:
+    """Read from the file, because genai does not decode special tokens."""
+    with reporting(f"{path} is not a valid tokenizer"):
+        for added in json.loads(path.read_bytes()).get("added_tokens", []):
+            if added["id"] == token:
+                return str(added["content"])
+    raise error(
+        f"{path} has no special token {token}, which the model takes as a placeholder",
+        hint="check the spec's `media` against the checkpoint's tokenizer",
+    )
+
+
+def _check_image(path: Path) -> None:
+    """genai ends the process on any other format, and never returns from a truncated JPEG."""
+    data = path.read_bytes()
+    if data.startswith(_JPEG_START):
+        at = len(_JPEG_START)  # walk to the first scan: a thumbnail before it has an end of its own
+        while at < len(data) and not data.startswith(_JPEG_SCAN, at):
+            segment = data[at] == 0xFF and data[at + 1 : at + 2] != b"\xff"
+            at += 2 + int.from_bytes(data[at + 2 : at + 4]) if segment else 1
+        if data.find(_JPEG_END, at) < 0:
+            raise error(f"`{path}` is a JPEG that is cut short", hint="copy or save it again")
+    elif not data.startswith(_PNG_START):
+        raise error(f"`{path}` is neither a PNG nor a JPEG", hint="convert it to one of them")
 
 
 def _processed(
@@ -143,6 +168,8 @@ def _processed(
     for file in files:
         if not file.is_file():
             raise error(f"`{file}` is not a file")
+    for image in images:
+        _check_image(image)
     names = ", ".join(f"`{file}`" for file in files)
     hint = "images are PNG or JPEG, and audio is sampled at 16 kHz or more"
     with reporting(f"onnxruntime-genai cannot read {names}", hint):

@@ -14,11 +14,11 @@ class Outcome:
     """One scenario. `error` is the largest logit error, or for quantised weights the mean KL
     divergence. `agreement` is the share of `positions` with the reference's first choice.
 
-    A scenario that the model refused has an infinite error.
+    A scenario that the model refused has an infinite error. One with no runtime compares configs.
     """
 
     scenario: str
-    runtime: Literal["genai", "driver"]
+    runtime: Literal["genai", "driver", "none"]
     positions: int
     error: float
     tolerance: float

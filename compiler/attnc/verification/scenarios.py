@@ -40,7 +40,7 @@ class Subject:
 
     Text avoids the `reserved` ids, and is cut from `corpus` if there is one. `long` is the least
     length of the long prompt. `tail` adds decode steps to each scenario. `batch_turns` says that a
-    batch can take several tokens twice.
+    batch can take several tokens twice, and `genai_rewinds` that genai can cut the caches.
     """
 
     vocab: int
@@ -55,6 +55,7 @@ class Subject:
     long: int = 0
     tail: int = 0
     batch_turns: bool = True
+    genai_rewinds: bool = True
 
 
 def subject_of(manifest: Manifest) -> Subject:
@@ -62,6 +63,7 @@ def subject_of(manifest: Manifest) -> Subject:
     media = contract["media"]
     reserved = marker_tokens(contract) | {tokens["pad"], *tokens["stop"]}
     image = media["image_token"] if media else None
+    rewinds = manifest["plan"]["abilities"]["rewind"]["available"]
     return Subject(
         vocab=contract["vocab"],
         capacity=contract["capacity"],
@@ -72,6 +74,7 @@ def subject_of(manifest: Manifest) -> Subject:
         prefix=contract["prefix"],
         media=media,
         batch_turns=all(group["form"] != "gqa" for group in manifest["plan"]["groups"]),
+        genai_rewinds=contract["fixed_buffers"] or rewinds,
     )
 
 
@@ -107,8 +110,9 @@ class _Writer:
             edges = (self.cut([n, 1, 1], rewind=0) for n in (max(each - 1, 1), each, each + 1))
             yield Scenario(f"lengths around the window{label}", sum(edges, ()))
         yield Scenario("chunks", self.cut([3, 1, 2, w, w + 1, 2 * w, 1]))
-        yield Scenario("long second turn", self.cut([5, 1, 1, self.long, 1, 1, 3, 1]))
-        yield Scenario("rewind", self.rewinding())
+        turn = max(min(self.long, self.subject.capacity - 13), 1)
+        yield Scenario("long second turn", self.cut([5, 1, 1, turn, 1, 1, 3, 1]))
+        yield Scenario("rewind", self.rewinding(), needs_driver=not self.subject.genai_rewinds)
 
     def rewinding(self) -> tuple[Step, ...]:
         """It goes back before any ring wraps, which is as far as every runtime allows."""

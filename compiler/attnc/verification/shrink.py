@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from safetensors.numpy import save_file
 
+from attnc.diagnostics import error
 from attnc.meaning import masks
 from attnc.meaning import program as ops
 from attnc.meaning.attention import Layer
@@ -19,6 +20,7 @@ from attnc.meaning.program import Program, Tensor, Weight
 from attnc.runtime.session import Array
 
 _Node = TypeVar("_Node", bound=masks.Expression)
+_MOST_WEIGHTS = 100_000_000
 _LOGIT_SPREAD = 2.0
 _SCORE_SPREAD = 1.0
 
@@ -28,6 +30,13 @@ def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Mode
 
     Weights `on_grid` take 16 evenly spaced values, so that quantising them loses almost nothing.
     """
+    count = sum(math.prod(weight.shape) for weight in model.weights)
+    if count > _MOST_WEIGHTS:
+        raise error(
+            f"the shrunk model still has {count:,} weights, and the limit is {_MOST_WEIGHTS:,}",
+            model.span,
+            "mark its vocabulary and widths as in `size(hidden, small = 64)`",
+        )
     model = _with_small_ids(model)
     folder.mkdir()
     random = np.random.default_rng(0)

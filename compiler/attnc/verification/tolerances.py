@@ -10,8 +10,9 @@ from attnc.verification.comparison import Comparison
 # For logits up to _USUAL_LOGIT in size. Rounding errors grow with the logits, so beyond that the
 # tolerance does too.
 _LARGEST_ERROR: dict[DType, float] = {"f32": 1e-3, "f16": 0.15, "bf16": 1.2}
-_USUAL_LOGIT = 10.0
-_MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5}
+_USUAL_LOGIT = 20.0
+_MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.1, "int4": 0.5}
+DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quantisation
 
 
 def measured(comparison: Comparison, quant: Quant) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,16 +20,22 @@ from attnc.verification.results import Outcome
 from attnc.verification.scenarios import Scenario, Subject, scenarios, subject_of
 from attnc.verification.tolerances import measured, tolerance
 
+LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
+_TOO_SMALL_FOR_THREADS = 32 << 20  # bytes of weights
 _QUANTISED_TAIL = 32  # a mean divergence needs more positions than a largest error does
 
 
 @dataclass(frozen=True)
 class Demands:
-    """What the reference adds to the scenarios, so that they do not take the spec's word alone."""
+    """What is asked of a model beyond its manifest, which only repeats the spec.
+
+    `windows` and `reserved` ids are the reference's. `tolerance` replaces the usual ones.
+    """
 
     windows: tuple[int, ...] = ()
     reserved: tuple[int, ...] = ()
-    long: int = 600  # several query tiles, and far enough for slow rotations to matter
+    long: int = LONG_PROMPT
+    tolerance: float | None = None
 
 
 def trial(
@@ -45,6 +51,8 @@ def trial(
     notes: list[str] = []
     provider = _provider(contract, provider, notes)
     subject = _subject(described, demands)
+    small = sum(file.stat().st_size for file in folder.glob("*.data")) < _TOO_SMALL_FOR_THREADS
+    threads = 1 if small else None
     played: dict[str, list[Trace]] = {}
 
     def play_all(session: Session, chosen: Sequence[Scenario]) -> None:
@@ -62,7 +70,7 @@ def trial(
     # One runtime at a time holds the weights, and then the reference.
     in_genai: list[Scenario] = []
     if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
-        session = GenaiSession(folder, provider=provider)
+        session = GenaiSession(folder, provider=provider, threads=threads)
         if contract["quant"] != "none":
             subject = replace(subject, corpus=prose(session))
         in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
@@ -74,11 +82,27 @@ def trial(
     runtimes = {scenario.name: "genai" for scenario in in_genai}
     every_scenario = scenarios(subject)
     if rest := [scenario for scenario in every_scenario if scenario.name not in runtimes]:
-        play_all(Driver(folder, provider=provider, max_length=_room(rest, contract)), rest)
+        room = _room(rest, contract)
+        play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
 
     tell("running the reference")
     names = {scenario.name: scenario.name in runtimes for scenario in every_scenario}
-    return _judged(names, played, reference, contract), notes
+    outcomes = _judged(names, played, reference, contract)
+    if demands.tolerance is not None:
+        outcomes = tuple(replace(outcome, tolerance=demands.tolerance) for outcome in outcomes)
+    return (*outcomes, *_window_sizes(contract, demands, notes)), notes
+
+
+def _window_sizes(contract: Contract, demands: Demands, notes: list[str]) -> Iterator[Outcome]:
+    """One key too many in a thousand can hide in the rounding of 16-bit or quantised weights."""
+    for window in demands.windows:
+        if window < contract["capacity"] and contract["windows"]:
+            nearest = min(contract["windows"], key=lambda own: abs(own - window))
+            if nearest != window:
+                notes.append(
+                    f"config.json has a window of {window}, and the model one of {nearest}."
+                )
+                yield Outcome("window size", "none", 0, abs(nearest - window), 0.0, 0.0)
 
 
 def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | None:
