@@ -77,8 +77,8 @@ def _finite_empty_row(b: Builder) -> Value:
     return b("Not", b("IsNaN", b("Attention", zero, zero, zero, b.const([[False]], "bool"))))
 
 
-# Each gives [1, 1, queries, 1]. ORT folds constants with its CPU kernels whatever the provider, so on
-# CUDA a witness shows the release, not the kernel. One change mended the softcap and the scores.
+# Each gives [1, 1, queries, 1]. ORT folds constants with its CPU kernels on any provider, so on
+# CUDA a witness shows the release, not the kernel. One release mended the softcap and the scores.
 WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
     "nonpad": _nonpad,

@@ -72,7 +72,7 @@ def predict_gqa(target: Target, call: Call) -> Prediction:
         if usual or (call.head_dim == 512 and target.supports("gqa_large_head_decode")):
             return Prediction(XQA, "one query, no bias and no softcap")
     if call.head_dim > WIDEST_FLASH_HEAD:
-        return Prediction(UNFUSED, f"head_dim is {call.head_dim}")
+        return Prediction(EFFICIENT, f"head_dim is {call.head_dim}")
     return Prediction(FLASH, "no bias; later releases may prefer cuDNN from SM 90")
 
 

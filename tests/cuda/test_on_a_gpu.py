@@ -1,0 +1,54 @@
+"""What only a GPU can show. Run with `pytest -m cuda`."""
+
+import pytest
+
+import attnc
+from attnc.meaning.load import load
+from attnc.runtime.libraries import has_cuda, onnxruntime
+from attnc.targets import kernels
+from attnc.targets.target import bare_release
+from tests.releases.jobs import load_for_capture
+from tests.support.parity import assert_parity, numpy_reference
+from tests.support.tiny import tiny
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not has_cuda(), reason="no CUDA device")]
+
+MODELS = ["llama", "mistral", "gemma2", "gemma4", "gemma4-e"]
+# CUDA multiplies f32 as TF32, with the 10 bits of an f16. A wrong mask moves logits by about 1.
+TOLERANCE = {"f32": 0.05, "f16": 0.05, "bf16": 0.4}
+
+
+def compiled(name, out, **options):
+    pin = onnxruntime().__version__
+    return attnc.compile(tiny(name).spec, out, provider="cuda", ort=pin, capacity=64, **options)
+
+
+@pytest.mark.parametrize("conformance", [False, True], ids=["capabilities", "conformance"])
+def test_the_release_agrees_with_the_table(conformance):
+    report = attnc.probe(provider="cuda", conformance=conformance)
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("runtime", ["driver", "genai"])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("form", ["auto", "internal", "external"])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(name, form, dtype, runtime, tmp_path):
+    result = compiled(name, tmp_path / "out", form=form, dtype=dtype)
+    if runtime == "genai" and any("cannot drive" in w.message for w in result.warnings):
+        pytest.skip("the genai of this release cannot drive the model")
+    reference = numpy_reference(load(tiny(name).spec, {}).model, tiny(name).folder)
+    assert_parity(result.folder, reference, runtime, TOLERANCE[dtype], provider="cuda")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_predicted_kernels_run_and_the_graph_stays_on_the_device(name, tmp_path):
+    result = compiled(name, tmp_path / "out", dtype="f16")
+    if not bare_release("cuda", onnxruntime().__version__)[0].supports("kernel_log"):
+        pytest.skip("this release does not log its kernels")
+    profile = attnc.profile(result.folder)
+    assert not profile.cache_copied and not profile.transfers
+    for use in profile.kernels:
+        before_sm_90 = use.predicted == kernels.CUDNN and use.ran == (kernels.FLASH,)
+        assert use.ran == (use.predicted,) or before_sm_90, use
+    assert load_for_capture(result.folder) is None

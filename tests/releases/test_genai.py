@@ -1,0 +1,68 @@
+"""The emitted config in each real onnxruntime-genai release."""
+
+import functools
+import importlib.metadata
+
+import pytest
+
+import attnc
+from attnc import manifest
+from attnc.targets import table
+from tests.releases import jobs
+from tests.releases.installed import GENAI, NEWEST, PINS, home, needs_releases, on_cpu
+from tests.releases.models import TOLERANCE, compiled, worst_error
+from tests.support.tiny import make, tiny
+
+pytestmark = needs_releases
+
+
+@pytest.mark.parametrize("version", GENAI)
+def test_the_table_has_the_ort_that_each_wheel_asks_for(version):
+    [wheel] = importlib.metadata.distributions(path=[str(home(f"onnxruntime-genai=={version}"))])
+    assert f"onnxruntime>={table.GENAI_RELEASES[table.Version.parse(version)]}" in wheel.requires
+
+
+def greedy(model, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    return ids
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("pin", PINS)
+def test_the_config_generates_in_the_oldest_genai_that_it_allows(pin, name):
+    model, folder = tiny(name), compiled(name, ort=pin, form="auto").folder
+    oldest, prompt = manifest.read(folder)["requires"]["genai"], model.tokens(11)
+    version, ids = on_cpu(NEWEST, oldest)(jobs.generate, folder, prompt, 12)
+    assert version == oldest
+    assert ids == greedy(model, prompt, 12)
+
+
+# A model that needs the capability and no later one: (checkpoint, changes to it, without rings).
+_NEEDING = {
+    "genai_last_logits": ("llama", {}, True),
+    "genai_cacheless_layers": ("gemma4-e", {"global_head_dim": 16, "head_dim": 16}, True),
+    "genai_head_size_per_layer": ("gemma4-e", {}, True),
+    "genai_kv_heads_per_layer": ("gemma4-31b", {}, True),
+    "genai_short_buffers": ("mistral", {}, False),
+    "genai_type_gemma4_unified": ("gemma4", {}, False),
+}
+
+
+@pytest.mark.parametrize(
+    "capability", [name for name, row in table.CAPABILITIES.items() if row.product == "genai"]
+)
+def test_a_genai_row_starts_at_the_release_it_names(capability, tmp_path):
+    name, changes, no_ring = _NEEDING[capability]
+    model = make(name, tmp_path / name, **changes) if changes else tiny(name)
+    without = ["ring"] if no_ring else []
+    folder = attnc.compile(model.spec, tmp_path / "out", capacity=64, without=without).folder
+    first = str(table.CAPABILITIES[capability].rows[0].since)
+    assert manifest.read(folder)["requires"]["genai"] == first
+
+    only = ("long prompt", "padded batch")
+    error = functools.partial(worst_error, model=model, folder=folder, runtime="genai", only=only)
+    assert error(on_cpu(NEWEST, first))[0] < TOLERANCE
+    with pytest.raises(attnc.AttncError):
+        error(on_cpu(NEWEST, GENAI[GENAI.index(first) - 1]))
