@@ -17,15 +17,18 @@ from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.tensors import open_checkpoint
-from attnc.checkpoints.tokenizer import read_tokenizer
+from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error
 from attnc.emission import configs, graphs
+from attnc.emission.serialising import serialising
 from attnc.options import Options, StrPath
 from attnc.output.folder import Data, Folder, claim
 from attnc.planning import report
 from attnc.planning.plan import Plan
 from attnc.planning.storage import DATA_FILE
+
+_LONG_WRITE = 64 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -102,14 +105,7 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
         else:
             data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)
         with claim(out) as folder:
-            files, digests = _graph_files(plan, folder)
-            files |= {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
-            files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
-            names = sorted([*files, manifest.FILE, *([DATA_FILE] if data else [])])
-            described = configs.manifest(plan, tokenizer.tokens, weights, names)
-            described["limits"] += (*plan.storage.limits, *tokenizer.limits)
-            described["graphs"] = digests
-            written = folder.update({**files, manifest.FILE: _json(described)}, data)
+            written = _write(plan, folder, tokenizer, data, weights)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
         raise error(
@@ -117,6 +113,46 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             hint="check the free space and the permissions, or choose another folder with `-o`",
         ) from None
     return Compiled(out, plan, written, notes, (*plan.warnings, *tokenizer.warnings), no_weights)
+
+
+def _write(
+    plan: Plan,
+    folder: Folder,
+    tokenizer: Tokenizer,
+    data: Data | None,
+    weights: manifest.Weights | None,
+) -> tuple[str, ...]:
+    files = {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
+    files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
+    built, target, offsets = graphs.build(plan), plan.target, plan.storage.offsets
+    names = sorted([*files, *built, manifest.FILE, *([DATA_FILE] if data else [])])
+    folder.require_free(names)
+
+    # Loading ONNX is slow, so a graph's file is reused if its digest says that it is right.
+    context = (__version__, target.opset, target.ir_version, offsets)
+    sources = {name: repr((context, graph)).encode() for name, graph in built.items()}
+    known = folder.previous.get("graphs", {}) if folder.previous else {}
+    for name in built.keys() & known.keys():
+        content = (folder.path / name).read_bytes() if (folder.path / name).is_file() else b""
+        if _digest(sources[name], content) == known[name]:
+            files[name] = content
+    stale = {name: graph for name, graph in built.items() if name not in files}
+
+    new_data = data if data and not folder.has(data) else None
+    aside = new_data is not None and new_data.size >= _LONG_WRITE
+    with serialising(stale, target, offsets, aside=aside) as serialised:
+        if new_data:
+            folder.stage(new_data)
+        files |= serialised()
+
+    described = configs.manifest(plan, tokenizer.tokens, weights, names)
+    described["limits"] += (*plan.storage.limits, *tokenizer.limits)
+    described["graphs"] = {name: _digest(sources[name], files[name]) for name in built}
+    return folder.update({**files, manifest.FILE: _json(described)}, with_data=data is not None)
+
+
+def _digest(source: bytes, content: bytes) -> str:
+    return hashlib.sha256(source + content).hexdigest()
 
 
 def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:
@@ -148,23 +184,6 @@ def _weights(plan: Plan, folder: Path) -> tuple[Data, manifest.Weights, tuple[st
             write_data(path, tensors, storage, advance)
 
     return Data(source["fingerprint"], storage.bytes, write), source, tensors.notes
-
-
-def _graph_files(plan: Plan, folder: Folder) -> tuple[dict[str, bytes], dict[str, str]]:
-    """Each graph's bytes and digest. Loading ONNX is slow, so a file that is right is reused."""
-    known = folder.previous.get("graphs", {}) if folder.previous else {}
-    target, offsets = plan.target, plan.storage.offsets
-    files, digests = {}, {}
-    for name, graph in graphs.build(plan).items():
-        source = repr((__version__, target.opset, target.ir_version, offsets, graph)).encode()
-        path = folder.path / name
-        files[name] = path.read_bytes() if name in known and path.is_file() else b""
-        if hashlib.sha256(source + files[name]).hexdigest() != known.get(name):
-            from attnc.emission.onnx_model import to_bytes
-
-            files[name] = to_bytes(graph, target, offsets)
-        digests[name] = hashlib.sha256(source + files[name]).hexdigest()
-    return files, digests
 
 
 def _notes_without_weights(plan: Plan, checkpoint: Path | None) -> tuple[str, ...]:

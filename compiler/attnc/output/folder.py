@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,39 +44,40 @@ class Folder:
         """Whether someone else's file, such as the checkpoint's own, already has this content."""
         return name not in self.owned and _holds(self.path / name, content)
 
-    def update(self, files: Mapping[str, bytes], data: Data | None) -> tuple[str, ...]:
-        """Make `files` and `data` all that attnc has here. Returns the names that it wrote."""
-        names = {*files, *([DATA_FILE] if data else [])}
-        for name in sorted(names):
+    def require_free(self, names: Iterable[str]) -> None:
+        for name in names:
             path = self.path / name
             if os.path.lexists(path) and (name not in self.owned or path.is_dir()):
                 raise error(
                     f"{path} is in the way, and attnc did not write it",
                     hint="move it, or choose another folder with `-o`",
                 )
-        kept = {name for name, content in files.items() if _holds(self.path / name, content)}
-        if data and self._has(data):
-            kept.add(DATA_FILE)
-        if kept == names:
-            return ()
-        kept.discard(manifest.FILE)  # its time tells whether the data file was changed after it
 
+    def stage(self, data: Data) -> None:
+        """Write a new data file, which `update` then moves in."""
+        hint = "free some space, or choose a folder on another disk with `-o`"
+        require_space(self.path, data.size, "the data file", hint)
+        (self.path / _STAGE).mkdir(exist_ok=True)
+        data.write(self.path / _STAGE / DATA_FILE)
+
+    def update(self, files: Mapping[str, bytes], with_data: bool) -> tuple[str, ...]:
+        """Make `files`, and perhaps the data file, all that attnc has here. Returns what is new."""
         stage = self.path / _STAGE
-        stage.mkdir()
-        try:
-            if data and DATA_FILE not in kept:
-                hint = "free some space, or choose a folder on another disk with `-o`"
-                require_space(self.path, data.size, "the data file", hint)
-                data.write(stage / DATA_FILE)
-            for name in files.keys() - kept:
-                (stage / name).write_bytes(files[name])
-            self._commit(names - kept, self.owned - kept)
-        finally:
-            with uninterrupted():
-                shutil.rmtree(stage, ignore_errors=True)
-        return tuple(sorted(names - kept))
+        names = {*files, *([DATA_FILE] if with_data else [])}
+        self.require_free(sorted(names))
+        new = {name for name, content in files.items() if not _holds(self.path / name, content)}
+        if (stage / DATA_FILE).exists():
+            new.add(DATA_FILE)
+        if not new:
+            return ()
+        new.add(manifest.FILE)  # its time tells whether the data file was changed after it
+        stage.mkdir(exist_ok=True)
+        for name in new - {DATA_FILE}:
+            (stage / name).write_bytes(files[name])
+        self._commit(new, self.owned - (names - new))
+        return tuple(sorted(new))
 
-    def _has(self, data: Data) -> bool:
+    def has(self, data: Data) -> bool:
         weights = self.previous["weights"] if self.previous else None
         path = self.path / DATA_FILE
         if not weights or weights["fingerprint"] != data.fingerprint or not path.is_file():
@@ -113,11 +114,11 @@ def claim(path: Path) -> Iterator[Folder]:
             shutil.rmtree(path / _STAGE, ignore_errors=True)
             remove_stale(path, _STAGE)
             yield Folder(path, _previous(path))
-        except BaseException:
-            with suppress(OSError):
+        finally:
+            with uninterrupted(), suppress(OSError):
+                shutil.rmtree(path / _STAGE, ignore_errors=True)
                 for folder in made:
                     folder.rmdir()
-            raise
 
 
 def _previous(path: Path) -> manifest.Manifest | None:
