@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import attnc
+from attnc.benchmark.peak import peak_memory
 from attnc.benchmark.results import Measurement, Timing
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.built import built, change_json, command, copy
@@ -94,6 +96,8 @@ def test_mistakes(tmp_path, snapshot):
         ("forms of a folder", refusal(attnc.bench, folder, forms=["auto"])),
         ("too long", refusal(attnc.bench, folder, lengths=[60])),
         ("a bad length", refusal(attnc.bench, folder, lengths=["long"])),
+        ("a batch's second turn", refusal(attnc.bench, folder, batch=2, memory="turn")),
+        ("a failed child", refusal(peak_memory, folder, np.full((1, 70), 20), "prompt", {})),
         ("another model", disagreement),
     ]
     change_json(other / "genai_config.json", lambda config: config["model"].update(vocab_size=99))

@@ -130,6 +130,14 @@ def test_a_scenario_that_the_model_refuses_fails(tmp_path, capsys):
     assert any("In `prompt`, the model refused" in note for note in data["notes"])
 
 
+def test_a_config_that_genai_cannot_load_fails_and_the_driver_does_the_rest(tmp_path):
+    folder = copy(built("llama"), tmp_path)
+    change_json(folder / "genai_config.json", lambda config: config["model"].update(type="novel"))
+    result = attnc.verify(folder)
+    assert failed(result) == {"loading"}
+    assert [outcome.runtime for outcome in result.outcomes[1:]] == ["driver"] * 9
+
+
 def test_without_transformers_or_genai_it_uses_numpy_and_the_driver(monkeypatch):
     folder, spec = built("mistral"), tiny("mistral").spec
     for module in ("transformers", "onnxruntime_genai"):

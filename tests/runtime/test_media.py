@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 import attnc
+from attnc import manifest
 from attnc.runtime import text
 from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.media import checked_media
 from tests.support import tiny_tokenizer as special
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
@@ -123,6 +125,9 @@ def test_media_that_does_not_fit_is_refused(snapshot):
         "wrong frames": ([[special.AUDIO, 20]], {"audio_embeds": np.zeros((1, 1, SAMPLES + 1))}),
     }
     told = [(name, refusal(driver.step, *case)) for name, case in cases.items()]
+    mute = manifest.read(built("gemma4"))["contract"]["media"] | {"audio_token": None}
+    clip = {"audio_embeds": np.zeros((1, 1, SAMPLES))}
+    told.append(("no audio graph", refusal(checked_media, clip, [[20]], mute)))
     session.step([[20]])
     told.append(("a second turn in genai", refusal(session.step, pair, PICTURE)))
     session.reset(batch=2)

@@ -55,6 +55,8 @@ def bench(
     check_names(options)
     require_positive(batch=batch, threads=threads, repeats=repeats, tokens=tokens)
     arrival = choose("kind of step", memory, ARRIVALS)
+    if batch > 1 and arrival in ("turn", "image"):
+        raise error(f"onnxruntime-genai can do `--memory {arrival}` only with a batch of 1")
     asked = [token_count("length", length) for length in lengths or ()]
     versions = {"onnxruntime": onnxruntime().__version__, "genai": genai().__version__}
     with tempfile.TemporaryDirectory(prefix="attnc-bench-", ignore_cleanup_errors=True) as scratch:

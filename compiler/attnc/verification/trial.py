@@ -62,35 +62,44 @@ def trial(
                 every = contract["logits"] == "all"
                 played[scenario.name] = play(session, scenario, all_logits=every)
             except AttncError as refusal:
-                problem = refusal.diagnostics[0]
-                notes.append(
-                    f"In `{scenario.name}`, {'; '.join([problem.message, *problem.notes])}"
-                )
+                notes.append(_explained(scenario.name, refusal))
 
     # One runtime at a time holds the weights, and then the reference.
     in_genai: list[Scenario] = []
+    unloaded = []
     if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
-        session = GenaiSession(folder, provider=provider, threads=threads)
-        if contract["quant"] != "none":
-            subject = replace(subject, corpus=prose(session))
-        in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
-        session.shorten(_room(in_genai, contract))
-        play_all(session, in_genai)
-        del session
+        try:
+            session = GenaiSession(folder, provider=provider, threads=threads)
+        except AttncError as refusal:  # the driver can still say whether the graph is right
+            notes.append(_explained("loading", refusal))
+            unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
+        else:
+            if contract["quant"] != "none":
+                subject = replace(subject, corpus=prose(session))
+            in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
+            session.shorten(_room(in_genai, contract))
+            play_all(session, in_genai)
+            del session
     elif contract["io"] == "genai":
         notes.append("onnxruntime-genai is not installed, so its config was not tested.")
-    runtimes = {scenario.name: "genai" for scenario in in_genai}
+    sent = {scenario.name for scenario in in_genai}
     every_scenario = scenarios(subject)
-    if rest := [scenario for scenario in every_scenario if scenario.name not in runtimes]:
+    if rest := [scenario for scenario in every_scenario if scenario.name not in sent]:
         room = _room(rest, contract)
         play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
 
     tell("running the reference")
-    names = {scenario.name: scenario.name in runtimes for scenario in every_scenario}
+    names = {scenario.name: scenario.name in sent for scenario in every_scenario}
     outcomes = _judged(names, played, reference, contract)
     if demands.tolerance is not None:
         outcomes = tuple(replace(outcome, tolerance=demands.tolerance) for outcome in outcomes)
-    return (*outcomes, *_window_sizes(contract, demands, notes)), notes
+    return (*unloaded, *outcomes, *_window_sizes(contract, demands, notes)), notes
+
+
+def _explained(scenario: str, refusal: AttncError) -> str:
+    problem = refusal.diagnostics[0]
+    parts = filter(None, [problem.message, *problem.notes, problem.hint])
+    return f"In `{scenario}`, {'; '.join(parts)}"
 
 
 def _window_sizes(contract: Contract, demands: Demands, notes: list[str]) -> Iterator[Outcome]:
