@@ -15,7 +15,7 @@ from attnc.verification.comparison import play
 from attnc.verification.scenarios import scenarios, subject_of
 
 
-def traces(folder, runtime, only=None):
+def traces(folder, runtime, only=None, skip=()):
     """What `attnc verify`'s scenarios give, by name."""
     described = manifest.read(folder)
     session = {"driver": Driver, "genai": GenaiSession}[runtime](folder, threads=1)
@@ -24,6 +24,7 @@ def traces(folder, runtime, only=None):
         for scenario in scenarios(subject_of(described))
         if (runtime == "driver" or not scenario.needs_driver)
         and (only is None or scenario.name in only)
+        and scenario.name not in skip
     }
 
 

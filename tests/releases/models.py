@@ -21,11 +21,11 @@ def compiled(name, **options):
     return attnc.compile(model.spec, model.folder.with_name(f"out-{label}"), capacity=64, **options)
 
 
-def worst_error(process, model, folder, runtime, only=None):
+def worst_error(process, model, folder, runtime, only=None, skip=()):
     """The largest logit error in any scenario, and that scenario's name."""
-    key = process, model, runtime, only, _digest(folder)  # many pins give the very same files
+    key = process, model, runtime, only, skip, _digest(folder)  # many pins give the same files
     if key not in _SEEN:
-        found = compare(process(jobs.traces, folder, runtime, only), _reference(model))
+        found = compare(process(jobs.traces, folder, runtime, only, skip), _reference(model))
         _SEEN[key] = max((comparison.error, name) for name, comparison in found.items())
     return _SEEN[key]
 

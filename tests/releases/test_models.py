@@ -12,6 +12,7 @@ pytestmark = needs_releases
 
 MODELS = ["llama", "mistral", "gemma2", "gemma4"]
 FORMS = ["auto", "internal", "external", "maskless", "gqa"]
+NO_PADDING = [(pin, name, "gqa") for pin in ("1.30", "1.31") for name in ("mistral", "gemma2")]
 
 
 def first_pin(name, form):
@@ -39,10 +40,22 @@ def test_a_form_is_right_or_refused(pin, name, form):
         return
     result = compiled(name, ort=pin, form=form)
     assert name == "gemma4" or runtimes(result) == ["driver", "genai"]
+    skip = ("padded batch",) if (pin, name, form) in NO_PADDING else ()
     for release in dict.fromkeys([pin, NEWEST]):
         for runtime in runtimes(result):
-            error, scenario = worst_error(on_cpu(release), tiny(name), result.folder, runtime)
+            process = on_cpu(release)
+            error, scenario = worst_error(process, tiny(name), result.folder, runtime, skip=skip)
             assert error < TOLERANCE, f"{scenario}, through {runtime} on {release}"
+
+
+@pytest.mark.parametrize("pin, name, form", NO_PADDING)
+def test_a_padded_batch_on_a_short_gqa_cache_is_a_stated_error(pin, name, form):
+    folder, only = compiled(name, ort=pin, form=form).folder, ("padded batch",)
+    assert any("padded batch with a ring" in limit for limit in manifest.read(folder)["limits"])
+    assert "GroupQueryAttention" in on_cpu(pin)(jobs.refusal, jobs.traces, folder, "driver", only)
+    whole = compiled(name, ort=pin, form=form, without=("ring",)).folder
+    for runtime in ("driver", "genai"):
+        assert worst_error(on_cpu(pin), tiny(name), whole, runtime, only)[0] < TOLERANCE
 
 
 @pytest.mark.parametrize("pin", ["1.23", "1.24", "1.25"])

@@ -10,7 +10,7 @@ from attnc.emission import graphs
 from attnc.emission.graph import Graph
 from attnc.locking.digests import mathematics
 from attnc.planning.plan import Decision, GroupPlan, Plan
-from attnc.planning.report import ranges
+from attnc.planning.report import as_data, ranges
 
 Record = dict[str, Any]
 
@@ -19,12 +19,7 @@ def record(plan: Plan) -> Record:
     target = plan.target
     ort, genai = target.oldest_for(plan.relies_on)
     return {
-        "provider": target.provider,
-        "ort": str(target.ort),
-        "genai": str(target.genai),
-        "opset": target.opset,
-        "dtype": target.dtype,
-        "quant": target.quant,
+        **{field: value for field, value in as_data(plan)["target"].items() if field != "name"},
         "quant_overrides": dict(target.quant_overrides),
         "mathematics": mathematics(plan.model),
         "requires": {"ort": ort, "genai": genai},
