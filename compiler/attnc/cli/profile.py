@@ -24,7 +24,7 @@ def profile(
 ) -> None:
     """Run a model, and report the time by operator, cache copies, and the CUDA kernels that ran.
 
-    Example: attnc profile out/smollm2 --length 2k
+    Example: attnc profile out/model --length 2k
     """
     from attnc.commands.profile import profile
 
