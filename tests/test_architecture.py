@@ -14,6 +14,7 @@ import attnc
 from attnc.cli import app
 from attnc.resources import SPECS
 
+ROOT = Path(__file__).parents[1]
 PACKAGE = Path(attnc.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 FAMILIES = r"gemma|llama|mistral|qwen|\bphi-?\d|gpt-?2|smollm"
@@ -88,5 +89,17 @@ def test_the_commands_and_flags(snapshot):
 
 
 def test_the_api_page_lists_every_public_name():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    page = (ROOT / "docs/api.md").read_text()
     assert [name for name in attnc.__all__ if f"`{name}" not in page] == []
+
+
+def test_the_api_page_has_a_working_example(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1], {})
+    assert "the external form works" in capsys.readouterr().out
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"

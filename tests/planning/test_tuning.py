@@ -13,8 +13,17 @@ from tests.support.tiny import tiny
 
 CAPACITY = 512
 # Long first and later steps, ragged, with tiles that overlap, up to a nearly full buffer.
-TURNS = [[TILE + 3, 5], [1, 1], [7, 2 * TILE + 1], [1, 1], [TILE + 70, 30], [1, 1], [65, 2], [1, 1]]
-SOLO_TURNS = [[3], [1], [TILE], [1], [2 * TILE + 21], [1], [2], [1]]
+TURNS = [
+    [TILE + 3, 5],
+    [1, 1],
+    [7, 2 * TILE + 1],
+    [1, 1],
+    [TILE + 70, 30],
+    [1, 1],
+    [105, 2],
+    [1, 1],
+]
+SOLO_TURNS = [[3], [1], [TILE], [1], [2 * TILE + 21], [1], [2], [1], [50], [1]]
 SWITCHES = [
     [],
     *([name] for name in NAMES),
@@ -33,7 +42,7 @@ def reference(name, *tokens):
 def test_parity_with_transformers(tmp_path, name, without):
     model = tiny(name)
     folder = attnc.compile(model.spec, tmp_path, capacity=CAPACITY, without=without).folder
-    rows = [model.tokens(420, seed) for seed in (0, 1)]
+    rows = [model.tokens(470, seed) for seed in (0, 1)]
 
     def expected(row):
         return reference(name, *row)
@@ -65,7 +74,7 @@ def test_the_cuda_layout_has_the_same_numbers(tmp_path, without, kv_heads):
 def test_tiles_under_any_mask(tmp_path, mask, fields, options):
     """The blocks cross the edges of tiles, and one is longer than a tile."""
     model = Masked(tmp_path, mask, fields, f"capacity = {CAPACITY}")
-    rows = [text(420), text(420, seed=1)]
+    rows = [text(470), text(470, seed=1)]
     for row, start, stop in [(0, 50, 80), (0, 150, 310), (0, 311, 330), (1, 60, 230)]:
         rows[row][start:stop] = [BLOCK] * (stop - start)
     driver = model.driver(batch=2, **options)
@@ -73,14 +82,14 @@ def test_tiles_under_any_mask(tmp_path, mask, fields, options):
 
 
 def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
-    specs = {"cpu": tiny("gemma3").spec, "cuda": tiny("mistral").spec}
+    specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": tiny("mistral").spec}
 
     def graph(provider, without):
         options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
         folder = attnc.compile(
             specs[provider], tmp_path, no_weights=True, without=without, **options
         )
-        return (folder.folder / "model.onnx").read_bytes()
+        return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
         provider = "cuda" if name == "unmasked_decode" else "cpu"

@@ -77,6 +77,8 @@ def _decoder(plan: Plan) -> dict[str, Any]:
     if plan.target.provider == "cuda":
         capture = {"enable_cuda_graph": "1"} if "graph_capture" in plan.spec.cache.needs else {}
         decoder["session_options"] = {"provider_options": [{"cuda": capture}]}
+    if plan.uses("no_memory_pattern"):
+        decoder["session_options"] = {"enable_mem_pattern": False}
     if rings := [planned for planned in plan.groups if planned.uses("ring")]:
         decoder["sliding_window"] = {
             # genai allocates the sum of these two, and reads a slack of 0 as its own default.

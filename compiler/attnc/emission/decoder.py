@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.forms.external import External
 from attnc.emission.forms.gqa import Gqa
@@ -41,10 +43,9 @@ def _needed_for_every_token(plan: Plan) -> set[p.Tensor]:
             needed.add(tensor)
         if tensor in needed:
             needed.update(tensor.inputs)
-    if plan.storage.fused:  # one product cannot run on two sets of rows
-        linears = [tensor for tensor in tensors if isinstance(tensor.op, p.Linear)]
-        sources = {tensor.inputs[0] for tensor in linears if tensor in needed}
-        needed.update(tensor for tensor in linears if tensor.inputs[0] in sources)
+    for product in plan.storage.products.values():
+        if needed.intersection(product.members):  # it cannot run on two sets of rows
+            needed.update(product.members)
     return needed
 
 
@@ -57,6 +58,7 @@ class _Decoder:
         context = Context(self._step)
         self._forms = {g.group: _FORMS[g.form](context, g) for g in plan.groups}
         self._every_token = _needed_for_every_token(plan)
+        self._readers = Counter(x for t in plan.model.decoder.tensors for x in t.inputs)
         self._values: dict[p.Tensor, Value] = {}
         self._last_rows: dict[p.Tensor, Value] = {}
 
@@ -90,8 +92,24 @@ class _Decoder:
                 with b.scope("attend" if tensor.path else f"layers.{layer.index}/attend"):
                     rows = self._forms[layer.group].attend(layer, self._projections(tensor, every))
                     return self._from_dtype(rows, tensor)
+            case p.Elementwise("+") if self._plan.uses("fused_residuals"):
+                if fused := self._residual(tensor, every):
+                    return fused
         inputs = [self._rows(x, every) if x in self._values else None for x in tensor.inputs]
         return self._emitter.emit(tensor, inputs)
+
+    def _residual(self, tensor: p.Tensor, every: bool) -> Value | None:
+        """A sum whose second term is a linear, as one Gemm. The linear's own node is pruned."""
+        base, linear = tensor.inputs
+        alike = base.width == linear.width and base.wide == linear.wide == tensor.wide
+        if not (alike and isinstance(linear.op, p.Linear) and self._readers[linear] == 1):
+            return None
+        if base not in self._values or every != (linear in self._every_token):
+            return None
+        source, element = linear.inputs[0], self._emitter.element(linear)
+        x = self._emitter.convert(self._rows(source, every), source, element)
+        with self._b.scope(f"{scope_of(linear)}/residual"):
+            return self._emitter.weights.linear_onto(linear, x, self._rows(base, every))
 
     def _projections(self, tensor: p.Tensor, every: bool) -> Projections:
         dtype = self._plan.target.dtype

@@ -9,6 +9,9 @@ from attnc.emission.masks import Layout, Mask
 from attnc.options import SCORES, DType
 from attnc.planning.plan import GroupPlan
 
+# A product with one row packs nothing. Beyond this many, the passes over V cost more than packing.
+_MOST_PASSES = 3
+
 
 @dataclass(frozen=True)
 class Attended:
@@ -21,7 +24,11 @@ class Attended:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Q, K and V are [rows, heads, length, head_dim]. A `single` kernel has one query for a row."""
+    """Q, K and V are [rows, heads, length, head_dim]. A `single` kernel has one query for a row.
+
+    MatMul repacks its second operand, which doubles the cost of reading a buffer from memory.
+    `in_place` arranges the products so that it need not.
+    """
 
     b: Builder
     planned: GroupPlan
@@ -29,6 +36,7 @@ class Kernel:
     plain: bool
     fold: bool
     single: bool = False
+    in_place: bool = False
 
     @property
     def folded(self) -> bool:
@@ -51,9 +59,7 @@ class Kernel:
         nonpad: Value | None = None,
         past: tuple[Value, ...] = (),
         causal: bool = False,
-        keys_first: bool = False,
     ) -> Attended:
-        """With `keys_first`, plain operators multiply K by Q, and so never repack K."""
         b, group = self.b, self.planned.group
         if self.folded:
             query = b("Reshape", query, [0, group.kv_heads, -1, group.head_dim])
@@ -65,7 +71,7 @@ class Kernel:
             past = ()
         if self.plain:
             assert mask, "plain operators have no rule of their own"
-            result, scores = self._plain(query, key, value, mask, keys_first)
+            result, scores = self._plain(query, key, value, mask)
         else:
             result, scores, grown = self._operator(query, key, value, mask, nonpad, past, causal)
             present = present or grown
@@ -111,13 +117,13 @@ class Kernel:
         return result, scores, tuple(rest)
 
     def _plain(
-        self, query: Value, key: Value, value: Value, mask: Mask, keys_first: bool
+        self, query: Value, key: Value, value: Value, mask: Mask
     ) -> tuple[Value, Value | None]:
         b, group = self.b, self.planned.group
         query, key = self._widen(query), self._widen(key)
         if group.scale != 1:
             query = b("Mul", query, b.const(float(group.scale), "f32"))
-        if keys_first:
+        if self.in_place:
             raw = self._flip(b("MatMul", key, self._flip(query)))
         else:
             raw = b("MatMul", query, self._flip(key))
@@ -129,10 +135,18 @@ class Kernel:
         weights = b("Softmax", masked, axis=-1)
         if mask.seen:
             weights = b("Where", mask.seen, weights, b.const(0.0, "f32"))
-        result = b("MatMul", weights, self._widen(value))
+        result = self._mix(weights, self._widen(value))
         stages = dict(zip(SCORES, (raw, capped, masked, weights), strict=True))
         scores = stages[group.scores] if group.scores else None
         return result if self.dtype == "f32" else b.cast(result, self.dtype), scores
+
+    def _mix(self, weights: Value, value: Value) -> Value:
+        b, group = self.b, self.planned.group
+        rows = group.heads // group.kv_heads
+        if not (self.in_place and 1 < rows <= _MOST_PASSES):
+            return b("MatMul", weights, value)
+        each = b.several("Split", rows, weights, axis=2, num_outputs=rows)
+        return b("Concat", *(b("MatMul", row, value) for row in each), axis=2)
 
     def _flip(self, x: Value) -> Value:
         return self.b("Transpose", x, perm=[0, 1, 3, 2])

@@ -43,6 +43,8 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         (request.cuda, "it would add a second kernel path on CUDA"),
     )
     fused = tuning.decide(request, "fused_projections")
+    on_cuda = (request.cuda, "it is not known to help on CUDA")
+    on_cpu = [tuning.decide(request, n, on_cuda) for n in ("fused_residuals", "no_memory_pattern")]
     storage = plan_storage(spec.model, request.target, fuse=fused.on)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups)
@@ -56,7 +58,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         io=io,
         logits=logits,
         groups=groups,
-        decisions=(fused, last_query),
+        decisions=(fused, last_query, *on_cpu),
         storage=storage,
         relies_on=tuple(sorted(relies_on)),
         abilities=abilities,

@@ -17,13 +17,16 @@ from attnc.targets.kernels import KEY_ALIGNMENT
 TILE = 128  # queries
 
 _BENEFITS = {
-    "fused_projections": "linears that share an input are one product",
+    "fused_projections": "linears that share an input are one product, where that saves work",
+    "fused_residuals": "a product adds its residual itself",
+    "no_memory_pattern": "shapes change on every step, so ORT is told not to plan memory for each",
     "last_query": "layers after the last cache write attend for the last token only",
     "ring": "the mask reaches back a bounded way, so the cache keeps only that much",
     "folded_heads": "query heads become rows, so K and V are read once for each KV head",
     "live_prefix": "attention reads only the filled part of the buffer",
     "in_place_when_full": "a buffer that is mostly in use is read in place, not sliced",
     "plain_decode": "one query attends faster through MatMul and Softmax",
+    "small_decode": "over few keys, one Attention node costs less than those operators",
     "query_tiles": f"long steps go {TILE} queries at a time, each over just the keys it can see",
     "causal_tiles": "the tiles of a causal mask use `is_causal` and build no mask",
     "unmasked_decode": "every slot of the ring is visible to one query, so it needs no mask",
@@ -32,6 +35,11 @@ NAMES = tuple(_BENEFITS)
 
 # (whether it applies, what to say if it does)
 Obstacle = tuple[object, str]
+
+
+def few_keys(group: Group) -> int:
+    """Below this many keys, the overhead of a node outweighs its share of one query's work."""
+    return (1 << 17) // (group.kv_heads * group.head_dim)
 
 
 def switched_off(names: Iterable[str]) -> frozenset[str]:
@@ -103,18 +111,26 @@ def tune_group(
     live = decide(request, "live_prefix", scores)
     if form == "maskless":
         return [fold, live]
+    plain_decode = decide(
+        request,
+        "plain_decode",
+        scores,
+        capture,
+        (not fold.on and group.heads != group.kv_heads, "MatMul needs folded heads"),
+        (target.dtype != "f32", f"the CPU has no fast MatMul in {target.dtype}"),
+    )
     tiles = decide(request, "query_tiles", scores, capture)
     return [
         fold,
         live,
         decide(request, "in_place_when_full", (not live.on, "there is no slice to avoid"), capture),
+        plain_decode,
         decide(
             request,
-            "plain_decode",
-            scores,
-            capture,
-            (not fold.on and group.heads != group.kv_heads, "MatMul needs folded heads"),
-            (target.dtype != "f32", f"the CPU has no fast MatMul in {target.dtype}"),
+            "small_decode",
+            (not (plain_decode.on and live.on), "it needs `plain_decode` and `live_prefix`"),
+            (plain or not facts.sees_self, "the group's decode needs plain operators"),
+            (few_keys(group) < 256, "the heads are large enough to hide a node's overhead"),
         ),
         tiles,
         decide(

@@ -72,6 +72,8 @@ class CacheForm(Shared, ABC):
     def split_heads(self, given: Projections) -> tuple[Value, tuple[Value, ...]]:
         """Rotated Q, then rotated K and V if any, as [rows, heads, size, head_dim]."""
         group, rope = self.group, self.context.rope
+        if given.packed:
+            return self._split_packed(given.packed)
         with self.b.scope("query"):
             query = self._heads(given.query, group.heads, given.last_only)
             query = rope.rotate(query, group, group.heads, given.last_only)
@@ -97,6 +99,15 @@ class CacheForm(Shared, ABC):
 
     def as_rows(self, result: Value) -> Value:
         return self.b("Reshape", result, [-1, self.group.heads * self.group.head_dim])
+
+    def _split_packed(self, packed: Value) -> tuple[Value, tuple[Value, ...]]:
+        b, group = self.b, self.group
+        rotated = group.heads + group.kv_heads
+        heads = self._heads(packed, rotated + group.kv_heads)
+        both, value = b.several("Split", 2, heads, [rotated, group.kv_heads], axis=1)
+        both = self.context.rope.rotate(both, group, rotated)
+        query, key = b.several("Split", 2, both, [group.heads, group.kv_heads], axis=1)
+        return query, (key, value)
 
     def _cache_shape(self, length: str) -> Shape:
         return "batch", self.group.kv_heads, length, self.group.head_dim

@@ -6,27 +6,17 @@ picks the way. CUDA has no If, so a ring computes both of its ways and the unuse
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
-from attnc.emission.buffers import Bounds, Buffer, Cache, View
+from attnc.emission.buffers import Buffer, Cache
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Element, Value
-from attnc.emission.kernel import Attended, Kernel
-from attnc.emission.masks import Mask, build_mask
+from attnc.emission.kernel import Attended
+from attnc.emission.masks import Mask
+from attnc.emission.one_query import OneQuery
+from attnc.emission.reading import Reading
 from attnc.emission.sharing import Case, first_case, once, only_if
 from attnc.meaning import masks
 from attnc.meaning.attention import Layer
 from attnc.planning.plan import GroupPlan
-
-# A slice costs a copy, so past this share of the buffer it is faster to read all of it in place.
-_SLICE_BELOW = (3, 4)
-
-
-@dataclass(frozen=True)
-class _Reading:
-    mask: Mask | None
-    nonpad: Value
-    bounds: Bounds | None
 
 
 class External(CacheForm):
@@ -35,6 +25,7 @@ class External(CacheForm):
         self._uses = planned.uses
         self._buffer: Buffer = context.ring if planned.uses("ring") else context.linear
         self._caches: dict[int, Cache] = {}
+        self._one = OneQuery(self.path, self.kernel(single=True), self._buffer, context.blocks)
         self._may_branch = self.step.plan.may_branch
         self._decodes_apart = any(map(self._uses, ("ring", "plain_decode", "in_place_when_full")))
 
@@ -48,46 +39,28 @@ class External(CacheForm):
         cache = self._caches[layer.index if layer.lender is None else layer.lender]
 
         if projections.last_only:
-            return first_case(self.b, self._single_cases(query, cache, None))
+            return first_case(self.b, self._one.cases(query, cache.present, None, self.as_rows))
         if self._decodes_apart and not self._may_branch:
             return self._both_ways(query, cache)
         if not (self._decodes_apart or self._uses("query_tiles")):
             return self.finish(layer, self._several(query, cache))
         cases: list[Case] = []
         if self._decodes_apart:
-            cases += self._single_cases(query, cache, self.step.is_single())
+            cases += self._one.cases(query, cache.present, self.step.is_single(), self.as_rows)
         if self._uses("query_tiles"):
             cases.append((self.context.tiles.needed(), "long", lambda: self._tiled(query, cache)))
         cases.append((None, "short", lambda: self.as_rows(self._several(query, cache).result)))
         return first_case(self.b, cases)
 
-    def _single_cases(self, query: Value, cache: Cache, when: Value | None) -> list[Case]:
-        def rows(in_place: bool) -> Value:
-            return self.as_rows(self._single(query, cache, in_place))
-
-        if not self._uses("in_place_when_full"):
-            return [(when, "decode", lambda: rows(False))]
-        return [
-            (self._sparse(when), "decode", lambda: rows(False)),
-            (when, "decode_in_place", lambda: rows(True)),
-        ]
-
-    def _single(self, query: Value, cache: Cache, in_place: bool) -> Value:
-        reading = self._last_reading()
-        if in_place:
-            reading = replace(reading, bounds=None)
-        kernel = self.kernel(single=True, fold=reading.mask is not None)
-        return self._read(kernel, query, cache.present, reading, keys_first=in_place).result
-
     def _several(self, query: Value, cache: Cache) -> Attended:
-        return self._read(self.kernel(), query, cache.wide, self._step_reading())
+        return self._step_reading().attend(self.kernel(), query, cache.wide)
 
     def _both_ways(self, query: Value, cache: Cache) -> Value:
         b, group = self.b, self.group
         with b.scope("prefill"):
             several = self._several(query, cache).result
         with b.scope("decode"):
-            single = self._single(b("Slice", query, [0], [1], [2]), cache, in_place=False)
+            single = self._one.attend(b("Slice", query, [0], [1], [2]), cache.present)
             single = b("Reshape", single, [0, 1, group.heads, group.head_dim])
         return self.as_rows(b("Where", self.step.is_single(), single, several))
 
@@ -101,11 +74,11 @@ class External(CacheForm):
             queries = b("Slice", self.step.positions(), first, stop, [1])
             view = self._buffer.part_view(queries, self._reach_back(first, low), high)
             if self._uses("causal_tiles"):
-                reading = _Reading(None, view.nonpad, view.bounds)
+                reading = Reading(None, view.nonpad, view.bounds)
             else:
-                reading = self._reading(view, kernel, shared=False)
+                reading = Reading.of(view, kernel, self.context.blocks, shared=False)
             own = b("Slice", query, first, stop, [2])
-            return self._read(kernel, own, cache.wide, reading).result
+            return reading.attend(kernel, own, cache.wide).result
 
         return self.context.tiles.run(tile, self.group.heads * self.group.head_dim)
 
@@ -116,55 +89,8 @@ class External(CacheForm):
             return None
         return self.b("Min", self.b("Sub", first, reach - 1), block_start)
 
-    def _read(
-        self,
-        kernel: Kernel,
-        query: Value,
-        parts: tuple[Value, ...],
-        reading: _Reading,
-        keys_first: bool = False,
-    ) -> Attended:
-        if reading.bounds:
-            parts = tuple(self.b("Slice", part, *reading.bounds, [2]) for part in parts)
-        causal = reading.mask is None and not kernel.single
-        key, value = parts
-        return kernel(
-            query,
-            key,
-            value,
-            reading.mask,
-            nonpad=reading.nonpad,
-            causal=causal,
-            keys_first=keys_first,
-        )
-
-    def _reading(self, view: View, kernel: Kernel, shared: bool = True) -> _Reading:
-        mask = build_mask(self.context.blocks, self.planned, view.grid, kernel.layout(shared))
-        return _Reading(mask, view.nonpad, view.bounds)
-
     @once
-    def _live(self) -> Bounds:
-        return self._buffer.live(self.planned.facts.reach)
-
-    @once
-    def _sparse(self, when: Value | None) -> Value:
-        b, (low, high), (part, whole) = self.b, self._live(), _SLICE_BELOW
-        if when:
-            return b("And", when, self._sparse(None))
-        return b("Less", b("Mul", b("Sub", high, low), whole), b("Mul", self._buffer.slots(), part))
-
-    @once
-    def _last_reading(self) -> _Reading:
-        if self._uses("unmasked_decode"):
-            return _Reading(None, self.context.ring.filled(), None)
-        b, bounds = self.b, self._live() if self._uses("live_prefix") else None
-        if bounds and self._uses("in_place_when_full"):
-            sparse, (low, high) = self._sparse(None), bounds
-            bounds = b("Where", sparse, low, 0), b("Where", sparse, high, self._buffer.slots())
-        return self._reading(self._buffer.last_view(bounds), self.kernel(single=True))
-
-    @once
-    def _step_reading(self) -> _Reading:
+    def _step_reading(self) -> Reading:
         """The mask of a whole step, left unbuilt in the steps that read another way."""
         b, unused = self.b, []
         if self._may_branch and self._decodes_apart:
@@ -173,7 +99,7 @@ class External(CacheForm):
             unused.append(self.context.tiles.needed())
         if not unused:
             return self._whole_step()
-        built: list[_Reading] = []
+        built: list[Reading] = []
 
         def build() -> list[tuple[Value, Element]]:
             built.append(reading := self._whole_step())
@@ -186,15 +112,15 @@ class External(CacheForm):
         needed = b("Not", b("Or", *unused) if len(unused) > 1 else unused[0])
         values = iter(only_if(b, needed, build))
         mask = Mask(next(values), None if self.planned.facts.sees_self else next(values))
-        return _Reading(
+        return Reading(
             mask, next(values), (next(values), next(values)) if built[0].bounds else None
         )
 
-    def _whole_step(self) -> _Reading:
+    def _whole_step(self) -> Reading:
         if self._uses("live_prefix") and not self._uses("ring"):
             first = self.b.const([0])
             low = self._reach_back(first, first)
             view = self._buffer.part_view(self.step.positions(), low, self.step.size)
         else:
             view = self._buffer.whole_view()
-        return self._reading(view, self.kernel())
+        return Reading.of(view, self.kernel(), self.context.blocks)

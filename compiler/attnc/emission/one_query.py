@@ -1,0 +1,105 @@
+"""How one query for each row reads a fixed buffer. The best way depends on how full it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from attnc.emission.blocks import BlockIds
+from attnc.emission.buffers import Bounds, Buffer, RingBuffer
+from attnc.emission.graph import Value
+from attnc.emission.kernel import Kernel
+from attnc.emission.masks import Mask
+from attnc.emission.reading import Reading
+from attnc.emission.sharing import Case, Shared, once
+from attnc.planning.tuning import few_keys
+
+# A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
+_SLICE_BELOW = (7, 8)
+
+
+class OneQuery(Shared):
+    def __init__(self, path: str, kernel: Kernel, buffer: Buffer, blocks: BlockIds) -> None:
+        super().__init__(kernel.b, path)
+        self._kernel = kernel
+        self._buffer = buffer
+        self._blocks = blocks
+        self._uses = kernel.planned.uses
+
+    def attend(self, query: Value, cache: tuple[Value, ...]) -> Value:
+        """The way that is right however full the buffer is."""
+        if self._uses("unmasked_decode"):
+            assert isinstance(self._buffer, RingBuffer)
+            reading = Reading(None, self._buffer.filled(), None)
+            return reading.attend(replace(self._kernel, fold=False), query, cache).result
+        return self._reading().attend(self._kernel, query, cache).result
+
+    def cases(
+        self,
+        query: Value,
+        cache: tuple[Value, ...],
+        when: Value | None,
+        finish: Callable[[Value], Value],
+    ) -> list[Case]:
+        """Branches, the cheapest first, that between them cover every step where `when` holds."""
+
+        def small() -> Value:
+            kernel = replace(self._kernel, plain=False)
+            return finish(self._operator_reading().attend(kernel, query, cache).result)
+
+        def in_place() -> Value:
+            kernel, whole = (
+                replace(self._kernel, in_place=True),
+                replace(self._reading(), bounds=None),
+            )
+            return finish(whole.attend(kernel, query, cache).result)
+
+        def sliced() -> Value:
+            return finish(self.attend(query, cache))
+
+        cases: list[Case] = []
+        if self._uses("small_decode"):
+            cases.append((self._both(when, self._few()), "decode_small", small))
+        if not self._uses("in_place_when_full"):
+            return [*cases, (when, "decode", sliced)]
+        cases.append((self._both(when, self._sparse()), "decode", sliced))
+        return [*cases, (when, "decode_in_place", in_place)]
+
+    @once
+    def _live(self) -> Bounds:
+        return self._buffer.live(self._kernel.planned.facts.reach)
+
+    @once
+    def _live_count(self) -> Value:
+        low, high = self._live()
+        return self.b("Sub", high, low)
+
+    @once
+    def _sparse(self) -> Value:
+        b, (part, whole) = self.b, _SLICE_BELOW
+        return b("Less", b("Mul", self._live_count(), whole), b("Mul", self._buffer.slots(), part))
+
+    @once
+    def _few(self) -> Value:
+        few = self.b("Less", self._live_count(), few_keys(self._kernel.planned.group))
+        return self.b("And", few, self._sparse()) if self._uses("in_place_when_full") else few
+
+    @once
+    def _both(self, first: Value | None, second: Value) -> Value:
+        return self.b("And", first, second) if first else second
+
+    @once
+    def _reading(self) -> Reading:
+        b, bounds = self.b, self._live() if self._uses("live_prefix") else None
+        if bounds and self._uses("in_place_when_full"):
+            sparse, (low, high) = self._sparse(), bounds
+            bounds = b("Where", sparse, low, 0), b("Where", sparse, high, self._buffer.slots())
+        return Reading.of(self._buffer.last_view(bounds), self._kernel, self._blocks)
+
+    @once
+    def _operator_reading(self) -> Reading:
+        """The same, with the mask's row repeated for each folded head, as Attention demands."""
+        reading, group = self._reading(), self._kernel.planned.group
+        assert reading.mask
+        rows = group.heads // group.kv_heads
+        return replace(reading, mask=Mask(self.b("Expand", reading.mask.value, [rows, 1]), None))
