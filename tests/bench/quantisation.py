@@ -19,7 +19,7 @@ from tests.bench.peer import builder_export
 # The most prose-like pages of the language reference that ships with Python.
 PAGES = ("objects", "execmodel", "customization", "types")
 PAGE_TOKENS = 512
-DECODE_AT, DECODE_STEPS, ROUNDS = 128, 32, 15
+LENGTHS, ROUNDS, TURN = (128, 2048), 24, 8
 
 
 def reference(checkpoint):
@@ -52,14 +52,15 @@ def accuracy(session, pages):
     return np.mean(scores, axis=0, dtype=np.float64)
 
 
-def decode_seconds(sessions, ids):
-    """The median time of a step. The models take turns, so that noise meets them all alike."""
+def decode_seconds(sessions, ids, length):
+    """The median time of a step. The models take short turns, so that noise meets them all alike."""
     times = {name: [] for name in sessions}
-    for _ in range(ROUNDS):
+    for session in sessions.values():
+        session.reset()
+        session.step([ids[:length]])
+    for turn in np.reshape(ids[: ROUNDS * TURN], (ROUNDS, TURN)).tolist():
         for name, session in sessions.items():
-            session.reset()
-            session.step([ids[:DECODE_AT]])
-            for token in ids[DECODE_AT : DECODE_AT + DECODE_STEPS]:
+            for token in turn:
                 start = time.perf_counter()
                 session.step([[token]])
                 times[name].append(time.perf_counter() - start)
@@ -85,17 +86,17 @@ def report(spec, scratch):
     pages = reference(checkpoint)
     folders = builds(spec, checkpoint, scratch)
     sessions = {name: GenaiSession(folder, threads=1) for name, folder in folders.items()}
-    seconds = decode_seconds(sessions, pages[0][0])
-    rows, first = [[spec.name, "KL", "ratio", "top-1", "MB", "ratio", "decode ms", "ratio"]], None
+    ids = [token for page, _ in pages for token in page]
+    lengths = [n for n in LENGTHS if n < sessions["int4"].max_length]
+    seconds = [decode_seconds(sessions, ids, length) for length in lengths]
+    rows, first = [[spec.name, "top-1", "KL", "MB", *(f"ms at {n}" for n in lengths)]], None
     for name, session in sessions.items():
         divergence, agreement = accuracy(session, pages)
         size = sum(file.stat().st_size for file in folders[name].glob("model.onnx*"))
-        figures = np.array([divergence, size / 1e6, seconds[name] * 1e3])
+        figures = np.array([divergence, size / 1e6, *(found[name] * 1e3 for found in seconds)])
         first = figures if first is None else first
-        kl, megabytes, milliseconds = figures
-        ratios = [f"{ratio:.3f}" for ratio in figures / first]
-        rows.append([name, f"{kl:.4f}", ratios[0], f"{agreement:.1%}", f"{megabytes:.1f}"])
-        rows[-1] += [ratios[1], f"{milliseconds:.2f}", ratios[2]]
+        cells = (f"{n:.4g} ({n / base:.2f})" for n, base in zip(figures, first, strict=True))
+        rows.append([name, f"{agreement:.1%}", *cells])
     return table(rows)
 
 

@@ -36,15 +36,24 @@ def test_a_shared_matrix_is_not_fused(handmade):
     assert [name for name in storage.offsets if "0.k" in name] == ["layers.0.k.weight"]
 
 
-def test_int4_keeps_tables_keys_and_values_in_8_bits(handmade):
-    found = bits(storage_of(handmade.spec, quant="int4"))
-    assert found.pop("embed.weight") == 8
-    assert {(name.split(".")[2], n) for name, n in found.items()} == {
-        ("q", 4),
-        ("k", 8),
-        ("v", 8),
-        ("o", 4),
+def test_what_int4_gives_each_matrix():
+    storage, found = storage_of(SPECS / "smollm2.kv", quant="int4"), {}
+    for item in storage.items:
+        if isinstance(item, Quantised):
+            kind = item.codes.name.split(".")[-2].replace("_proj", "")
+            last = ".29." in item.codes.name
+            found.setdefault((item.bits, item.block), set()).add("last " * last + kind)
+    assert found == {
+        (4, 32): {"down"},
+        (4, 64): {"q", "o", "gate+up", "last q"},
+        (8, 128): {"embed_tokens", "k+v", "last k+v", "last o", "last gate+up", "last down"},
     }
+
+
+def test_a_4_bit_table_has_an_even_number_of_blocks(handmade):
+    handmade.edit("48", "96")
+    handmade.edit('"1.32"', '"1.32", quant_overrides = [["embed.weight", int4]]')
+    assert storage_of(handmade.spec).items[0].scales.shape == (64, 6)
 
 
 def test_encoders_are_not_quantised():

@@ -1,15 +1,27 @@
-"""How many bits each matrix gets."""
+"""How many bits each matrix gets, and in blocks of what length."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from attnc.diagnostics import did_you_mean, error
 from attnc.meaning.model import Model
-from attnc.meaning.program import Attend, Linear, Lookup, Tensor, Weight
+from attnc.meaning.program import Activation, Attend, Elementwise, Linear, Lookup, Tensor, Weight
 from attnc.options import Quant
 from attnc.targets.target import Target
+
+# Longer blocks are faster and less accurate. Narrower matrices would mostly be padding.
+_LONG_BLOCKS_FROM = 512
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The bits of a code, and the codes that share a scale."""
+
+    bits: int
+    block: int
 
 
 def matrix_of(tensor: Tensor) -> Weight | None:
@@ -19,7 +31,27 @@ def matrix_of(tensor: Tensor) -> Weight | None:
     return tensor.op.table if isinstance(tensor.op, Lookup) else None
 
 
-def choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
+def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
+    """The matrices that are quantised, and how."""
+    quants = _choose_quants(model, target)
+    tensors = [tensor for program in model.programs for tensor in program.tensors]
+    tables = {tensor.op.table for tensor in tensors if isinstance(tensor.op, Lookup)}
+    packings = {}
+    for tensor in tensors:
+        if (weight := matrix_of(tensor)) and quants[weight] != "none":
+            columns = tensor.inputs[0].width or tensor.width  # indices have no width
+            long = columns >= _LONG_BLOCKS_FROM
+            blocks = [64 if long and not _reads_activations(tensor) else 32]
+            if weight in tables:  # before ORT 1.27, an odd number of 4-bit blocks is misread
+                blocks = [n for n in (32, 16, 64, 128) if -(-columns // n) % 2 == 0]
+            if quants[weight] == "int4" and blocks:
+                packings[weight] = Packing(4, blocks[0])
+            else:  # beside 4-bit errors, those of long 8-bit blocks do not count
+                packings[weight] = Packing(8, 128 if long and target.quant == "int4" else 32)
+    return packings
+
+
+def _choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
     """An override decides. Otherwise the decoder gets the target's `quant`, and encoders none."""
     quants: dict[Weight, Quant] = {}
     for program in model.programs:
@@ -39,31 +71,32 @@ def choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
     return quants
 
 
-def packing(target: Target, quant: Quant, columns: int, looked_up: bool) -> tuple[int, int]:
-    """The bits of a code, and the codes in a block."""
-    if quant == "int4":
-        # Before ORT 1.27, a lookup misreads 4-bit rows that have an odd number of blocks.
-        for block in (32, 16, 64, 128):
-            if not looked_up or -(-columns // block) % 2 == 0:
-                return 4, block
-    # The 8-bit parts of an int4 model need little accuracy, and are faster in long blocks.
-    return 8, 128 if target.quant == "int4" and columns >= 512 else 32
-
-
 def heads_of(model: Model) -> set[Weight]:
     """The matrices that make the logits."""
     return set(_linears_before([model.decoder.result]))
 
 
 def _sensitive(model: Model) -> Iterator[Weight]:
-    """The matrices whose errors cost most for their size: tables, the head, keys and values."""
-    ends = [model.decoder.result]
-    for tensor in model.decoder.tensors:
-        if isinstance(tensor.op, Lookup):
-            yield tensor.op.table
-        elif isinstance(tensor.op, Attend):
-            ends += tensor.inputs[1:]
-    yield from _linears_before(ends)
+    """The matrices whose errors cost most for their size.
+
+    They are the tables, those that make keys and values, and all after the last attention, whose
+    errors reach the logits with no layer left to dilute them.
+    """
+    cached: list[Tensor] = []
+    last = True
+    for tensor in reversed(model.decoder.tensors):
+        if isinstance(tensor.op, Attend):
+            cached, last = [*cached, *tensor.inputs[1:]], False
+        elif (weight := matrix_of(tensor)) and (last or isinstance(tensor.op, Lookup)):
+            yield weight
+    yield from _linears_before(cached)
+
+
+def _reads_activations(linear: Tensor) -> bool:
+    """An activation's results, gated or not, have the largest outliers."""
+    (source,) = linear.inputs
+    factors = source.inputs if isinstance(source.op, Elementwise) else (source,)
+    return any(isinstance(factor.op, Activation) for factor in factors)
 
 
 def _linears_before(ends: list[Tensor]) -> Iterator[Weight]:

@@ -16,7 +16,7 @@ from attnc.diagnostics import error
 from attnc.meaning.model import Model
 from attnc.meaning.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
 from attnc.options import DTYPE_BYTES, DType, Provider
-from attnc.planning.precision import choose_quants, heads_of, matrix_of, packing
+from attnc.planning.precision import choose_packings, heads_of, matrix_of
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
@@ -155,7 +155,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
             layout.share(sharing)
         else:
             pays = fuse and (always_pays or first in attended)
-            key = (first.inputs[0], first.wide, layout.quants[weight]) if pays else first
+            key = (first.inputs[0], first.wide, layout.packings.get(weight)) if pays else first
             together[key].append(first)
     for members in together.values():
         layout.fuse(members)
@@ -177,12 +177,9 @@ class _Layout:
     """Collects what is stored, each item under a name of its own."""
 
     def __init__(self, model: Model, target: Target) -> None:
-        self.target = target
         self.dtype = target.dtype
-        self.quants = choose_quants(model, target)
+        self.packings = choose_packings(model, target)
         self.heads = heads_of(model)
-        ops = (tensor.op for program in model.programs for tensor in program.tensors)
-        self.looked_up = {op.table for op in ops if isinstance(op, Lookup)}
         self.items: dict[str, Stored] = {}
         self.products: dict[Tensor, Product] = {}
         self.tables: dict[Tensor, Stored] = {}
@@ -224,11 +221,10 @@ class _Layout:
         else:
             parts = (Part(weight, weight.shape[0]),)
         columns = math.prod(weight.shape) // parts[0].rows
-        if self.quants[weight] == "none":
+        if not (packing := self.packings.get(weight)):
             return self._dense(parts, "f32" if wide else self.dtype, (columns,))
 
-        name = self._name(parts)
-        bits, block = packing(self.target, self.quants[weight], columns, weight in self.looked_up)
+        name, bits, block = self._name(parts), packing.bits, packing.block
         rows, blocks = sum(part.rows for part in parts), -(-columns // block)
         centre, spread = (Blob(f"{name}:{of}", "f32", (1, columns)) for of in ("centre", "spread"))
         source = first.inputs[0].op
