@@ -53,7 +53,7 @@ def accuracy(session, pages):
 
 
 def decode_seconds(sessions, ids, length):
-    """The median time of a step. The models take short turns, so that noise meets them all alike."""
+    """The median time of a step. The models take short turns, so that noise meets them alike."""
     times = {name: [] for name in sessions}
     for session in sessions.values():
         session.reset()

@@ -98,7 +98,7 @@ def test_from_links_to_a_moved_folder_of_links(handmade):
 
     handmade.shard()
     checkpoint = as_snapshot(handmade.folder)
-    model = attnc.compile(handmade.spec, handmade.out, weights=checkpoint).plan.model
+    model = attnc.compile(handmade.spec, handmade.out, weights=checkpoint)._plan.model
     assert not any(file.is_symlink() for file in handmade.out.iterdir())
     moved = handmade.out.rename(handmade.root / "modèle déplacé")
     onnx.checker.check_model(moved / "model.onnx", full_check=True)
@@ -129,7 +129,7 @@ def test_a_data_file_beyond_2_gib_loads(handmade):
         compiled = attnc.compile(handmade.spec, handmade.out)
         assert tracemalloc.get_traced_memory()[1] < 100 << 20
         tracemalloc.stop()
-        assert compiled.plan.storage.offsets["layers.0.gain"] > 2**31
+        assert compiled._plan.storage.offsets["layers.0.gain"] > 2**31
         moved = handmade.out.rename(handmade.root / "moved")
         onnx.checker.check_model(moved / "model.onnx", full_check=True)
         handmade.edit("lookup(tokens, far) + ", "")

@@ -110,6 +110,18 @@ def test_layers_that_borrow_own_no_cache(tmp_path):
     assert layers == set(range(15))
 
 
+@pytest.mark.parametrize("form", ["internal", "external", "maskless"])
+def test_a_causal_node_that_borrows_a_cache_states_its_length(form, tmp_path):
+    """With no past and no length, the CPU and CUDA align the causal mask differently."""
+    text = (SPECS / "gemma4-e2b.kv").read_text().replace("window(512)", "window(8k)")
+    (tmp_path / "causal.kv").write_text(text)
+    _, nodes = without_weights(tmp_path / "causal.kv", tmp_path, form=form, provider="cuda")
+    attentions = of_type(nodes, "Attention")
+    causal = [node for node in attentions if attributes(node).get("is_causal")]
+    assert (len(attentions), len(causal)) == (35, 35 if form == "maskless" else 0)
+    assert all(node.input[6] for node in causal)
+
+
 def test_graph_capture_keeps_control_flow_out(tmp_path):
     model = Masked(tmp_path, "causal and window(8)", cache="needs = [graph_capture]")
     assert not {node.op_type for node in read(model.compile())[1]} & {"If", "Loop"}

@@ -21,7 +21,7 @@ SCENARIOS = ["prompt", "decode past the window", "long second turn", "padded bat
 
 def rounding(spec, out, provider="cuda", dtype="f16", capacity=64, **options):
     built = attnc.compile(spec, out, provider=provider, dtype=dtype, capacity=capacity, **options)
-    return rounding_copy(built.folder), built.plan.model
+    return rounding_copy(built.folder), built._plan.model
 
 
 def changed(name, folder, change):

@@ -32,7 +32,7 @@ def built(handmade, **options):
     """The compiled model, and the NumPy evaluation of its checkpoint."""
     compiled = attnc.compile(handmade.spec, handmade.out, **options)
     onnx.checker.check_model(handmade.out / "model.onnx", full_check=True)
-    return compiled, numpy_reference(compiled.plan.model, handmade.folder)
+    return compiled, numpy_reference(compiled._plan.model, handmade.folder)
 
 
 @pytest.mark.parametrize("without", [[], ["fused_projections"]], ids=["fused", "apart"])
@@ -42,7 +42,7 @@ def test_dense_weights_in_many_blocks(handmade, monkeypatch, stored, without):
     monkeypatch.setattr(tensors, "BLOCK_ELEMENTS", 20)
     handmade.save({name: tensor.astype(stored) for name, tensor in handmade.tensors.items()})
     compiled, reference = built(handmade, without=without)
-    assert compiled.plan.storage.fused == (not without)
+    assert compiled._plan.storage.fused == (not without)
     assert_parity(compiled.folder, reference, "driver", 1e-5, only=["prompt"])
 
 
@@ -90,14 +90,14 @@ def test_the_runtime_reads_the_quantised_weights_as_written(handmade, overrides,
     }
     handmade.save(original)
     compiled, _ = built(handmade)
-    rounded = dequantised(compiled.folder, compiled.plan.storage)
+    rounded = dequantised(compiled.folder, compiled._plan.storage)
     assert rounded.keys() == {name for name, tensor in original.items() if tensor.ndim == 2}
     for name, weight in rounded.items():
         assert np.std(weight - original[name]) < 0.1 * np.std(original[name])
 
     # What is left is the kernel's rounding of activations to int8.
     handmade.save(original | rounded)
-    reference = numpy_reference(compiled.plan.model, handmade.folder)
+    reference = numpy_reference(compiled._plan.model, handmade.folder)
     assert_parity(compiled.folder, reference, "driver", 0.01, only=["prompt", "padded batch"])
 
 

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import attnc
+from attnc.resources import SPECS
 from tests.support.tiny import tiny
 
 
@@ -75,5 +76,13 @@ def test_a_layer_that_borrows_by_mistake_leaves_its_tensors_unused(tmp_path):
     ],
 )
 def test_the_summary_names_the_towers_left_out(name, left_out, tmp_path):
-    summary = str(attnc.compile(tiny(name).spec, tmp_path))
-    assert [kind for kind in ("image", "audio") if f"{kind} encoder is left" in summary] == left_out
+    assert encoders_in(attnc.compile(tiny(name).spec, tmp_path)) == left_out
+
+
+@pytest.mark.parametrize(("name", "left_out"), [("gemma4-e2b", ["image", "audio"]), ("gemma4", [])])
+def test_so_does_a_compile_without_weights(name, left_out, tmp_path):
+    assert encoders_in(attnc.compile(SPECS / f"{name}.kv", tmp_path, no_weights=True)) == left_out
+
+
+def encoders_in(compiled):
+    return [kind for kind in ("image", "audio") if f"any {kind} encoder" in str(compiled)]

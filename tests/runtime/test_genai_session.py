@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import attnc
+from attnc.benchmark.folders import cache_bytes
+from attnc.planning.report import size
 from attnc.runtime.genai_session import GenaiSession
-from tests.support.built import assert_last_logits, built, change_json, copy
+from tests.support.built import assert_last_logits, built, change_json, copy, edited
 from tests.support.kv import refusal, transcript
 from tests.support.parity import assert_parity
 from tests.support.tiny import tiny
@@ -47,6 +49,16 @@ def test_buffer_sharing_follows_the_form_and_the_config_generates(form):
     tokens = generated(folder, prompt, 8)
     assert len(tokens) == 8
     assert tokens == expected("llama", prompt, 8)
+
+
+def test_the_cache_bytes_that_are_printed_are_those_that_genai_allocates(tmp_path):
+    spec = edited("gemma4-e", ("positions = 512", "positions = 128k"))
+    compiled = attnc.compile(spec, tmp_path)
+    plan, session = compiled.explanation.data, GenaiSession(tmp_path)
+    session.step([[5]])
+    assert plan["capacity"] == session.max_length == 8192
+    assert cache_bytes(session) == plan["cache_bytes"]
+    assert f"cache: {size(plan['cache_bytes'])}" in str(compiled)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])

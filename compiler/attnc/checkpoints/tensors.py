@@ -67,6 +67,16 @@ def open_checkpoint(folder: Path, model: Model) -> Tensors:
     return Tensors({name: found[name] for name in wanted}, tuple(dict.fromkeys(notes)))
 
 
+def possible_notes(model: Model) -> list[str]:
+    """With no checkpoint to read: the notes about parts of which the model uses nothing."""
+    used = {
+        ignored.note
+        for ignored in model.ignored
+        if any(fnmatchcase(weight.name, ignored.pattern) for weight in model.weights)
+    }
+    return [*dict.fromkeys(i.note for i in model.ignored if i.note and i.note not in used)]
+
+
 def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArray[Any]]:
     step = max(BLOCK_ELEMENTS * rows // math.prod(entry.shape), 1)
     # Rows of a transposed tensor cost a read for every column, so several blocks are read at once.

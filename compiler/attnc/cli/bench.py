@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +12,7 @@ from attnc.options import Options
 @planning
 def bench(
     models: Annotated[
-        list[Path],
+        list[str],
         typer.Argument(metavar="SPEC|DIR...", help="A spec, any genai model folders, or both."),
     ],
     options: Options,
@@ -46,7 +45,7 @@ def bench(
 ) -> None:
     """Race a spec's forms, or genai model folders: prefill, decode, memory and cache bytes.
 
-    Example: attnc bench smollm2.kv --forms gqa,auto --lengths 128,2k
+    Example: attnc bench model.kv --forms gqa,auto --lengths 128,2k
     """
     from attnc.commands.bench import bench
 

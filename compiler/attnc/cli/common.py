@@ -64,10 +64,10 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def find_spec(given: Path | str) -> Path:
+def find_spec(given: str) -> Path:
     """The path itself, or the ready spec of that name if a bare name is not in this folder."""
     path = Path(given)
-    if os.path.lexists(path) or str(given) != path.name or path.suffix != ".kv":
+    if os.path.lexists(path) or given != path.name or path.suffix != ".kv":
         return path
     ready = sorted(spec.name for spec in SPECS.glob("*.kv"))
     if path.name not in ready:

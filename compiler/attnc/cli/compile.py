@@ -11,7 +11,7 @@ from attnc.options import Options
 
 @planning
 def compile(
-    spec: Annotated[Path, typer.Argument(help="A .kv file, or the name of a ready spec.")],
+    spec: Annotated[str, typer.Argument(help="A .kv file, or the name of a ready spec.")],
     options: Options,
     out: Annotated[
         Path | None,
@@ -26,7 +26,7 @@ def compile(
 ) -> None:
     """Write the model folder, and print a summary of the plan.
 
-    Example: attnc compile smollm2.kv --quant int4 -o smollm2-int4
+    Example: attnc compile model.kv --quant int4 -o model-int4
     """
     if all_targets and "target" in options:
         raise typer.BadParameter("it cannot be combined with --target", param_hint="--all-targets")

@@ -12,7 +12,7 @@ from attnc.options import Options
 @planning
 def run(
     model: Annotated[
-        Path, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
+        str, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
     ],
     prompt: Annotated[str, typer.Argument(help="One user turn, or text to complete.")],
     options: Options,
@@ -26,7 +26,7 @@ def run(
 ) -> None:
     """Compile if needed, then stream a greedy reply through onnxruntime-genai.
 
-    Example: attnc run smollm2.kv "Why is the sky blue?"
+    Example: attnc run model.kv "Why is the sky blue?"
     """
     if audio and len(audio) > 1:
         raise typer.BadParameter("onnxruntime-genai takes only one clip", param_hint="--audio")

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,14 +12,14 @@ from attnc.options import Options
 @planning
 def verify(
     model: Annotated[
-        Path, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
+        str, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
     ],
     options: Options,
     shrink: Annotated[
         bool, typer.Option("--shrink", help="Use a small random model of the same structure.")
     ] = False,
     spec: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A folder's spec, for the NumPy reference.")
+        str | None, typer.Option(metavar="FILE", help="A folder's spec, for the NumPy reference.")
     ] = None,
     reference: Annotated[
         str | None,
@@ -42,14 +41,14 @@ def verify(
 ) -> None:
     """Run the model in the real runtime and compare its logits with a reference.
 
-    Example: attnc verify gemma4.kv --shrink
+    Example: attnc verify model.kv --shrink
     """
     from attnc.commands.verify import verify
 
     result = verify(
         find_spec(model),
         shrink=shrink,
-        spec=spec and find_spec(spec),
+        spec=find_spec(spec) if spec else None,
         reference=reference,
         image_rule=image_rule,
         tolerance=tolerance,

@@ -16,8 +16,9 @@ from attnc._version import __version__
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
-from attnc.checkpoints.tensors import open_checkpoint
+from attnc.checkpoints.tensors import open_checkpoint, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from attnc.commands.plan import Explanation
 from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error
 from attnc.emission import configs, graphs
@@ -33,24 +34,29 @@ _LONG_WRITE = 64 << 20  # bytes
 
 @dataclass(frozen=True)
 class Compiled:
-    """A model folder and the plan that it follows. `str()` gives what `attnc compile` prints.
+    """A model folder. `str()` gives what `attnc compile` prints.
 
     `written` names the files that this call wrote, and is empty if the folder was up to date.
     `notes` tell what was left out. `warnings` include the plan's.
     """
 
     folder: Path
-    plan: Plan = field(repr=False)
     written: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
+    _plan: Plan = field(repr=False)
     _no_weights: bool = field(repr=False)
+
+    @property
+    def explanation(self) -> Explanation:
+        """The plan that the folder follows."""
+        return Explanation(self._plan)
 
     def __str__(self) -> str:
         outcome = f"Wrote {self.folder}" if self.written else f"{self.folder} is up to date"
         if self.written and DATA_FILE not in self.written and not self._no_weights:
             outcome += f", keeping {DATA_FILE}"
-        return "\n".join([report.summary(self.plan), *self.notes, outcome])
+        return "\n".join([report.summary(self._plan), *self.notes, outcome])
 
 
 def compile(
@@ -112,7 +118,7 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             f"cannot compile into {out}: {problem.strerror or problem}{where}",
             hint="check the free space and the permissions, or choose another folder with `-o`",
         ) from None
-    return Compiled(out, plan, written, notes, (*plan.warnings, *tokenizer.warnings), no_weights)
+    return Compiled(out, written, notes, (*plan.warnings, *tokenizer.warnings), plan, no_weights)
 
 
 def _write(
@@ -187,7 +193,10 @@ def _weights(plan: Plan, folder: Path) -> tuple[Data, manifest.Weights, tuple[st
 
 
 def _notes_without_weights(plan: Plan, checkpoint: Path | None) -> tuple[str, ...]:
-    notes = [f"The folder has no {DATA_FILE}, so the model cannot run."]
+    notes = [
+        *possible_notes(plan.model),
+        f"The folder has no {DATA_FILE}, so the model cannot run.",
+    ]
     if not checkpoint:
         notes.append("It has no tokenizer files, and only the spec's own stop tokens.")
     return tuple(notes)

@@ -113,7 +113,7 @@ Op = (
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`path` is the enclosing `within` scope. A `wide` tensor is f32 whatever the target's dtype."""
+    """`path` is the enclosing `within` scope. A `wide` tensor is f32 on every target."""
 
     op: Op
     inputs: tuple[Tensor, ...] = field(repr=False)
