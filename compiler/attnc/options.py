@@ -29,6 +29,15 @@ IOS: tuple[Io, ...] = get_args(Io)
 NEEDS: tuple[Need, ...] = get_args(Need)
 SCORES: tuple[Scores, ...] = get_args(Scores)
 
+CHOICES: Mapping[str, Sequence[str]] = {
+    "form": FORMS,
+    "provider": PROVIDERS,
+    "dtype": DTYPES,
+    "quant": QUANTS,
+    "logits": LOGITS,
+    "io": IOS,
+}
+
 DTYPE_BYTES: Mapping[DType, int] = {"f32": 4, "f16": 2, "bf16": 2}
 
 _OTHER_SPELLINGS = {

@@ -22,6 +22,9 @@ def test_exit_statuses_and_streams(capsys):
     assert (status, out) == (1, "") and err.startswith("error: ") and "Traceback" not in err
     assert command(capsys, "explain")[0] == 2
     assert command(capsys, "explain", "smollm2.kv", "--feature", "fast=maybe")[0] == 2
+    for flag in ("--form=foo", "--quant=int3", "--capacity=lots"):
+        assert command(capsys, "explain", "smollm2.kv", flag)[0] == 2
+    assert command(capsys, "explain", "smollm2.kv", "--dtype=FP16", "--capacity=4k")[0] == 0
 
 
 def test_a_file_in_this_folder_wins_over_a_ready_spec(tmp_path, monkeypatch, capsys):
@@ -60,3 +63,10 @@ def test_shell_completion():
     arguments = [sys.executable, "-m", "attnc"]
     done = subprocess.run(arguments, env=os.environ | variables, capture_output=True, text=True)
     assert done.stdout.split() == ["explain"]
+
+
+def test_what_is_not_a_spec(tmp_path, monkeypatch, capsys, snapshot):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "slashes.kv").write_text("// a comment\nkv 1\n")
+    snapshot("".join(command(capsys, "explain", n)[2] for n in (".", "config.json", "slashes.kv")))

@@ -55,3 +55,11 @@ def test_an_f16_bias_never_rounds_a_visible_key_away(tmp_path):
     model = Masked(tmp_path, "k == 0", "bias = (k - q) * 30000")
     driver = model.driver(dtype="f16")
     assert largest_error(driver, model.reference, [text(9)], [[8], [1]]) < 0.05
+
+
+@pytest.mark.parametrize("form", ["internal", "external", "gqa"])
+@pytest.mark.parametrize("bias", ["k / 3 + 3000", "k / 3 - 100 * q"])
+def test_a_16_bit_bias_keeps_its_differences_however_large_it_is(tmp_path, bias, form):
+    model = Masked(tmp_path, "causal", f"bias = {bias}")
+    driver = model.driver(dtype="f16", form=form)
+    assert largest_error(driver, model.reference, [text(50)], [[49], [1]]) < 0.05

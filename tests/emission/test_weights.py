@@ -5,10 +5,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from safetensors.numpy import save_file
 
 import attnc
 from attnc.checkpoints import tensors
 from attnc.planning.storage import Quantised
+from tests.support.masked import Masked, largest_error, text
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.rounding import rounding_copy
 from tests.support.tiny import tiny
@@ -156,3 +158,12 @@ def test_a_value_that_cannot_be_stored(handmade, refused, name, value, options):
     with refused():
         attnc.compile(handmade.spec, handmade.out, **options)
     assert not handmade.out.exists()
+
+
+@pytest.mark.parametrize("name", ["logits", "input_ids", "present.0.key"])
+def test_a_weight_may_have_the_name_of_an_input_or_output(tmp_path, name):
+    model = Masked(tmp_path)
+    model.spec.write_text(model.spec.read_text().replace("embed.weight", name))
+    weights = {key.replace("embed.weight", name): value for key, value in model.weights.items()}
+    save_file(weights, tmp_path / "checkpoint" / "model.safetensors")
+    assert largest_error(model.driver(), model.reference, [text(5)], [[4], [1]]) < 1e-3

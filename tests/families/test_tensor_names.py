@@ -85,4 +85,4 @@ def test_so_does_a_compile_without_weights(name, left_out, tmp_path):
 
 
 def encoders_in(compiled):
-    return [kind for kind in ("image", "audio") if f"any {kind} encoder" in str(compiled)]
+    return [kind for kind in ("image", "audio") if f"Any {kind} encoder" in str(compiled)]

@@ -124,3 +124,10 @@ def test_the_spec_is_put_back_if_the_lock_cannot_be_made(spec):
     with pytest.raises(attnc.AttncError, match="no Attention kernel"):
         attnc.bump(spec.spec, ort="1.28", target="cpu", write=True)
     assert contents(spec.root) == before
+
+
+def test_lowering_a_pin_is_said(spec, snapshot):
+    assert attnc.bump(spec.spec, ort="1.28").warnings == ()
+    spec.edit('"1.27" }', '"1.32" }')
+    [warning] = attnc.bump(spec.spec, ort="1.28").warnings
+    snapshot(warning)

@@ -70,6 +70,7 @@ def test_refusals(tmp_path, snapshot):
     cases = [
         ({}, {"form": "maskless", "ort": "1.27"}),
         ({}, {"form": "external", "ort": "1.24"}),
+        ({}, {"form": "external", "opset": 23}),
         ({"mask": WINDOW}, {"form": "maskless"}),
         ({"mask": "causal or same_block(image)"}, {"form": "maskless"}),
         ({"fields": "bias = alibi(4)"}, {"form": "maskless"}),

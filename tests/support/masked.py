@@ -12,6 +12,7 @@ HEADS, VOCAB = 4, 40
 BLOCK = 7  # runs of this token are blocks
 TEXT = range(10, VOCAB)
 
+_GROUP = {"kv_heads": 2, "head_dim": 16, "rope": "rotary(base = 100)"}
 _SPEC = """\
 kv 1
 import std.masks
@@ -22,16 +23,16 @@ let image = runs_of([{block}])
 attention a {{
   heads = {heads}
   kv_heads = {kv_heads}
-  head_dim = 16
-  rope = rotary(base = 100)
+  head_dim = {head_dim}
+  rope = {rope}
   mask = {mask}
   {fields}
 }}
 
 fn block(x, layer) = within ["layers", layer.index] {{
   let h = rms_norm(x)
-  let kv = 16 * layer.kv_heads
-  let mixed = attend(layer, linear(h, "q", 64), linear(h, "k", kv), linear(h, "v", kv))
+  let kv = {head_dim} * layer.kv_heads
+  let mixed = attend(layer, linear(h, "q", {width}), linear(h, "k", kv), linear(h, "v", kv))
   x + linear(mixed, "o", 32)
 }}
 
@@ -46,16 +47,17 @@ target cpu {{ ort = "1.32" }}
 """
 
 
-def write(folder, mask="causal", fields="", cache="capacity = 64", kv_heads=2):
+def write(folder, mask="causal", fields="", cache="capacity = 64", **group):
     path = folder / "spec.kv"
-    values = {"mask": mask, "fields": fields, "cache": cache, "kv_heads": kv_heads}
+    values = {"mask": mask, "fields": fields, "cache": cache, **_GROUP, **group}
+    values["width"] = HEADS * values["head_dim"]
     path.write_text(_SPEC.format(block=BLOCK, heads=HEADS, vocab=VOCAB, **values))
     return path
 
 
 class Masked:
-    def __init__(self, folder, mask="causal", fields="", cache="capacity = 64", kv_heads=2):
-        self.spec = write(folder, mask, fields, cache, kv_heads)
+    def __init__(self, folder, mask="causal", fields="", cache="capacity = 64", **group):
+        self.spec = write(folder, mask, fields, cache, **group)
         self.model = load(self.spec, {}).model
         random = np.random.default_rng(0)
         self.weights = {

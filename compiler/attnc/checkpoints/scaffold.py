@@ -97,16 +97,24 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def knows(config: Mapping[str, Any]) -> bool:
+    """Whether the stdlib has a template for the config's `model_type`."""
+    return config.get("model_type") in _model_types()
+
+
+def _model_types() -> list[str]:
+    return sorted(path.stem for path in _TEMPLATES.glob("*.jinja"))
+
+
 def _template_name(data: Mapping[str, Any]) -> str:
-    known = sorted(path.stem for path in _TEMPLATES.glob("*.jinja"))
     kind = data.get("model_type")
-    if kind in known:
+    if knows(data):
         return f"{kind}.jinja"
     problem = "is missing" if kind is None else f"is {quote(kind)}, for which there is no template"
     raise error(
         f"`model_type` {problem}",
         hint="write the spec by hand, or pass a `--template`; see docs/adding-a-model.md",
-        notes=[f"there are templates for {', '.join(known)}"],
+        notes=[f"there are templates for {', '.join(_model_types())}"],
     )
 
 

@@ -34,10 +34,12 @@ app = typer.Typer(
     name="attnc",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in _COMMANDS:
-    app.command(_name)(getattr(import_module(f"attnc.cli.{_name}"), _name))
+    _command = getattr(import_module(f"attnc.cli.{_name}"), _name)
+    app.command(_name, short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _print_version(asked: bool) -> None:

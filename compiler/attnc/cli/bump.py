@@ -23,7 +23,7 @@ def bump(
 ) -> None:
     """Show what a new ONNX Runtime pin changes: features, forms, kernels, nodes, workarounds.
 
-    Example: attnc bump model.kv --ort 1.28 --write
+    Example: attnc bump model.kv --ort 1.28 --target cuda --write
     """
     if write and options:
         raise typer.BadParameter("it takes no override but --target", param_hint="--write")

@@ -6,13 +6,14 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from attnc.diagnostics import Diagnostic, did_you_mean, error
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
+from attnc.options import CHOICES, choose, token_count
 from attnc.resources import SPECS
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -54,6 +55,7 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         options = {
             name: value for name in added if (value := arguments.pop(name)) not in (None, [])
         }
+        _check_usage(options)
         if "features" in options:
             options["features"] = dict(map(_feature, options["features"]))
         command(**arguments, options=options)
@@ -93,13 +95,25 @@ def show_progress(diagnostic: Diagnostic) -> None:
 
 
 def _parameter(name: str, flag: str, kind: Any, metavar: str, text: str) -> inspect.Parameter:
-    option = typer.Option(
-        flag, metavar=metavar, help=text, show_default=False, rich_help_panel="Override the spec"
-    )
+    option = typer.Option(flag, metavar=metavar, help=text, show_default=False)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _check_usage(options: Mapping[str, Any]) -> None:
+    """A value that no spec could take is wrong usage, not a refusal."""
+    for name, value in options.items():
+        try:
+            if name in CHOICES:
+                choose(name, value, CHOICES[name])
+            elif name == "capacity":
+                token_count(name, value)
+        except AttncError as mistake:
+            found = mistake.diagnostics[0]
+            message = f"{found.message}; {found.hint}"
+            raise typer.BadParameter(message, param_hint=f"--{name}") from None
 
 
 def _feature(text: str) -> tuple[str, bool]:

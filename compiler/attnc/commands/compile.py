@@ -13,6 +13,7 @@ from typing import Unpack
 
 from attnc import manifest
 from attnc._version import __version__
+from attnc.checkpoints.agreement import disagreements
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
@@ -110,7 +111,10 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             data, weights, notes = _weights(plan, checkpoint)
         else:
             data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)
+        doubts = disagreements(checkpoint, plan.model, plan.capacity) if checkpoint else []
         with claim(out) as folder:
+            if data is None and DATA_FILE in folder.owned:
+                notes += (f"The old {DATA_FILE} was removed, since it may not fit the new graph.",)
             written = _write(plan, folder, tokenizer, data, weights)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
@@ -118,7 +122,8 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             f"cannot compile into {out}: {problem.strerror or problem}{where}",
             hint="check the free space and the permissions, or choose another folder with `-o`",
         ) from None
-    return Compiled(out, written, notes, (*plan.warnings, *tokenizer.warnings), plan, no_weights)
+    warnings = (*plan.warnings, *tokenizer.warnings, *doubts)
+    return Compiled(out, written, notes, warnings, plan, no_weights)
 
 
 def _write(

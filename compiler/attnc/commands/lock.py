@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -10,7 +10,7 @@ from typing import Unpack
 from attnc._version import __version__
 from attnc.commands.arguments import Progress, quiet
 from attnc.commands.plan import plan
-from attnc.diagnostics import AttncError, Diagnostic, error, raise_together
+from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
 from attnc.locking import lockfile
 from attnc.locking.changes import Change, compare, describe
 from attnc.locking.digests import wording
@@ -66,8 +66,8 @@ def lock(spec: StrPath, *, progress: Progress = quiet) -> Path:
     """
     path = Path(spec)
     records, warnings = _records(path, {})
-    for warning in warnings:
-        progress(warning)
+    for each in warnings:
+        progress(each)
     return lockfile.write(path, lockfile.Lock(__version__, wording(read_files(path)), records))
 
 
@@ -104,7 +104,15 @@ def bump(spec: StrPath, *, write: bool = False, **options: Unpack[Options]) -> B
     before, _ = _records(path, unpinned)
     after, warnings = _records(path, options)
     written = _write_pin(path, after) if write else ()
-    return Bumped(path, compare(before, after), written, warnings)
+    return Bumped(path, compare(before, after), written, (*warnings, *_lowered(before, after)))
+
+
+def _lowered(before: Mapping[str, Record], after: Mapping[str, Record]) -> Iterator[Diagnostic]:
+    for name in before:
+        old, new = before[name]["ort"], after[name]["ort"]
+        if is_newer(old, new):
+            hint = "`--target NAME` moves one target alone" if len(before) > 1 else None
+            yield warning(f"this lowers the pin of `{name}` from {old} to {new}", hint=hint)
 
 
 def _records(spec: Path, options: Options) -> tuple[dict[str, Record], tuple[Diagnostic, ...]]:
@@ -119,7 +127,7 @@ def _records(spec: Path, options: Options) -> tuple[dict[str, Record], tuple[Dia
         except AttncError as mistake:
             errors.append(mistake)
     raise_together(errors)
-    warnings = dict.fromkeys(warning for planned in plans for warning in planned.warnings)
+    warnings = dict.fromkeys(each for planned in plans for each in planned.warnings)
     return {planned.target.name: record(planned) for planned in plans}, tuple(warnings)
 
 

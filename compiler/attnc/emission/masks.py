@@ -15,6 +15,7 @@ from attnc.planning.plan import GroupPlan
 _OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
 _COMPARISONS = {"<": "Less", "<=": "LessOrEqual", "==": "Equal"}
 _LARGEST_F16_BIAS = 6e4
+_LARGEST_F32 = 3e38
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ def _additive(
     if not bias and layout.element != "bf16":
         return b("Where", visible, b.const(0.0, layout.element), b.const(-math.inf, layout.element))
     shown = emitter.number(bias or m.Number(0), "f32")
+    if bias and layout.element != "f32" and not planned.group.scores:
+        # Softmax ignores a shift, and this one puts the keys that matter where 16 bits are finest.
+        lowest = b("Where", visible, shown, b.const(-_LARGEST_F32, "f32"))
+        shown = b("Sub", shown, b("ReduceMax", lowest, [3]))
     if layout.element == "f16":
         # A bias that rounded to -inf would hide a key that the mask shows.
         limits = b.const(-_LARGEST_F16_BIAS, "f32"), b.const(_LARGEST_F16_BIAS, "f32")

@@ -10,6 +10,11 @@ AUDIO = "audio.onnx"
 PARTS = ("key", "value")
 
 
+def is_interface(name: str) -> bool:
+    """Whether a graph's input or output may have this name."""
+    return "." not in name or name.split(".")[0] in ("past_key_values", "present", "scores")
+
+
 def past(layer: int, part: str) -> str:
     return f"past_key_values.{layer}.{part}"
 

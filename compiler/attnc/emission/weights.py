@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
 from attnc.meaning.program import Tensor, Weight
 from attnc.planning.storage import Blob, Dense, Quantised, Storage
@@ -127,7 +128,9 @@ class Weights:
 
     def _stored(self, blob: Blob, element: Element | None = None) -> Value:
         """A cast of an initializer is folded when the model loads."""
-        value = self._b.stored(blob.name, blob.element, blob.shape)
+        clashes = blob.name in self._storage.offsets and names.is_interface(blob.name)
+        name = f"{blob.name}{VIEW}weight" if clashes else blob.name
+        value = self._b.stored(name, blob.element, blob.shape)
         if element is None or element == blob.element:
             return value
         if (value, element) not in self._casts:

@@ -49,6 +49,8 @@ def read_source(path: Path, name: str | None = None) -> Source:
 
 def read_files(path: Path) -> tuple[File, ...]:
     """The spec and everything that it imports, each file once. The spec is last."""
+    if os.path.isfile(path / "config.json"):  # noqa: PTH113
+        raise error(f"`{path}` is a checkpoint, not a spec", hint=f"run `attnc init {path}` first")
     reader = _Reader()
     reader.read(path, standard=False)
     raise_together(reader.errors)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attnc import limits
-from attnc.diagnostics import AttncError, Diagnostic, Span, did_you_mean, error
+from attnc.diagnostics import AttncError, Diagnostic, Span, error
 from attnc.meaning.evaluator import Evaluator
 from attnc.meaning.fields import Fields, Mistakes
 from attnc.meaning.kinds import COUNT, LIST, TEXT, Given, kind, list_of
@@ -71,9 +71,7 @@ def read_target(
         written = _read(evaluator, spec, blocks[name], pinned=options.get("ort") is not None)
     else:
         listed = f"its targets are {', '.join(blocks)}" if blocks else "it has no `target` block"
-        raise error(
-            f"{spec.name} has no target `{name}`", hint=did_you_mean(name, blocks) or listed
-        )
+        raise error(f"{spec.name} has no target `{name}`", hint=listed)
     written = _overridden(written, options)
     if written.ort is None:
         line = f'target cpu {{ provider = cpu, ort = "{NEWEST}" }}'

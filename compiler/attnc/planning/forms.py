@@ -145,10 +145,11 @@ def _best(
 
 
 def _no_form(request: Request, obstacles: Mapping[Form, str | None]) -> AttncError:
+    conflict = _unmet_need(request, "internal") and _unmet_need(request, "external")
     return error(
         "no cache form meets everything that is asked",
         request.spec.spans.get("needs"),
-        "drop a need, or pin a newer release",
+        "drop a need" if conflict else "drop a need, or pin a newer release",
         [f"{form}: {obstacles[form]}" for form in ("internal", "external")],
     )
 
@@ -172,7 +173,9 @@ def _refusal(
     if inexpressible := _inexpressible(group, facts[group], form):
         span: Span | None = group.at(inexpressible[0])
     else:
-        span = spans.get("form") or spans.get("needs" if _unmet_need(request, form) else "ort")
+        names, target = needed(request, group, facts[group], form), request.target
+        fields = [target.to_blame(name) for name in names if not target.supports(name)]
+        span = spans.get("form") or spans.get("needs" if _unmet_need(request, form) else fields[0])
     return error(
         f"layer {layer.index} (`{group.name}`) cannot take the {form} form: {reason}",
         span,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from attnc.meaning import masks
 from attnc.options import Need
+from attnc.planning.forms import gqa_takes_bias
 from attnc.planning.plan import GroupPlan
 from attnc.planning.request import Request
 from attnc.targets.kernels import KEY_ALIGNMENT
@@ -63,6 +64,13 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
         yield (
             "GroupQueryAttention on this release fails on a batch's later step of several tokens, "
             "and on a padded batch with a ring."
+        )
+    elif groups[0].form == "gqa" and any(
+        gqa_takes_bias(p.group, p.facts) or request.borrows(p.group) for p in groups
+    ):
+        yield (
+            "GroupQueryAttention fails on a batch's later step of several tokens where a layer has "
+            "a bias or borrows its cache."
         )
     blocks = masks.blocks_of(*(e for p in groups for e in (p.group.mask, p.group.bias)))
     if any(isinstance(kind, masks.Runs) for kind in blocks):

@@ -36,8 +36,7 @@ def encoded(
 ) -> tuple[list[int], MediaInputs]:
     """One user turn in the chat template, or plain text to complete if there is no template."""
     tokenizer = tokenizer_of(session)
-    if images or audio:
-        prompt = _with_placeholders(session, prompt, len(images), audio is not None)
+    prompt = _with_placeholders(session, prompt, len(images), audio is not None)
     template = _chat_template(session.folder)
     with reporting("onnxruntime-genai cannot encode the prompt"):
         if template:
@@ -63,7 +62,7 @@ def reply(
     if len(ids) > session.max_length:
         raise error(
             f"the prompt has {len(ids)} tokens, and the model's capacity is {session.max_length}",
-            hint="shorten it, or compile with a larger `--capacity`",
+            hint="shorten it, or compile with a larger `--capacity` if the model's positions allow",
         )
     needed = len(ids) + max_tokens
     session.shorten(needed + -needed % _KEY_ALIGNMENT)
@@ -117,9 +116,9 @@ def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: b
     media = session.contract["media"] if session.contract else None
     for kind, count in (("audio", int(audio)), ("image", images)):
         token = media and (media["audio_token"] if kind == "audio" else media["image_token"])
-        if not count:
-            continue
         if not isinstance(token, int):
+            if not count:
+                continue
             raise error(
                 f"the model in {session.folder} takes no {kind}",
                 hint="only a spec with `media` compiles the graphs for images and audio",
@@ -129,7 +128,7 @@ def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: b
         if placed not in (0, count):
             raise error(
                 f"the prompt's `{marker}` marks ({placed}) do not match the {kind} files ({count})",
-                hint="write it once for each file, or leave it out",
+                hint=f"write it once for each `--{kind}`, or leave it out",
             )
         prompt = marker * (count - placed) + prompt
     return prompt

@@ -72,7 +72,12 @@ def _check_format(source: Source) -> None:
     assert header
     if header[1] is None:
         span = Span(source, header.end(), header.end() + 1)
-        raise error("the format's version is missing", span, f"start the file with `kv {FORMAT}`")
+        hint = f"start the file with `kv {FORMAT}`"
+        if source.text.startswith(("//", "/*"), header.end()):
+            hint = f"a comment starts with `#`, and only comments come before `kv {FORMAT}`"
+        elif source.text.startswith("{", header.end()):
+            hint = "this is JSON, not a spec; `attnc init` writes a spec from a config.json"
+        raise error("the format's version is missing", span, hint)
     if header[1] != FORMAT:
         newer = header[1].isdigit() and header[1] != "0"
         raise error(

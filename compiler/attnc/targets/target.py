@@ -65,6 +65,12 @@ class Target:
         other = next((dtype for dtype in DTYPES if replace(self, dtype=dtype).supports(name)), None)
         return f"{where} {lacks}; {first or other or 'no known release'} has it"
 
+    def to_blame(self, name: str) -> str:
+        """The field of the target that keeps it from having the capability."""
+        if self._released(name):
+            return "opset"
+        return CAPABILITIES[name].product if self.first_with(name) else "dtype"
+
     def oldest_for(self, names: Iterable[str]) -> tuple[str, str]:
         """The oldest ORT and genai that load this target's opset and have all the capabilities."""
         loading = min(v for v, release in table.RELEASES.items() if release.opset >= self.opset)

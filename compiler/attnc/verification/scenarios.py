@@ -147,7 +147,8 @@ class _Writer:
         tokens = (*self.subject.block_tokens, *([media["image_token"]] if media else []))
         for token in tokens:
             pictures = media is not None and token == media["image_token"]
-            noun, which = ("image", "") if pictures else ("block", f" of token {token}")
+            noun = "image" if pictures else "block"
+            which = "" if pictures or len(tokens) == 1 else f" of token {token}"
             pair = (token,) * 5 + self.words(1) + (token,) * size + self.words(3)
             first = Step((self.opening(lead) + pair,), self.images(5, size) if pictures else None)
             yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(4 + self.subject.tail)))

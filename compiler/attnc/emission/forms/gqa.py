@@ -11,7 +11,7 @@ from attnc.planning.forms import gqa_takes_bias
 from attnc.planning.plan import GroupPlan
 
 _UNUSED_INPUTS = 5  # from head_sink to k_norm_weight
-_FUSED_ROPE_MULTIPLE = 8  # of the number of frequencies
+_FUSED_ROPE_MULTIPLE = 16  # of the head's size, and of its rotated part
 
 
 class Gqa(CacheForm):
@@ -29,7 +29,8 @@ class Gqa(CacheForm):
             self.declare_past(layer, axis) if layer.lender is None else self._present[layer.lender]
         )
         rope = group.rope
-        if rope and (not owns or len(rope.frequencies) % _FUSED_ROPE_MULTIPLE):
+        sizes = (group.head_dim, 2 * len(rope.frequencies)) if rope else ()
+        if not owns or any(size % _FUSED_ROPE_MULTIPLE for size in sizes):
             rope = None
         windowed = not self._biased and facts.reach < self.step.plan.capacity
         counts_pads = "gqa_padded_steps" in self.step.plan.relies_on and owns and not self._biased

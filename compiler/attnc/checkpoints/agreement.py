@@ -1,0 +1,93 @@
+"""Compares a spec with its checkpoint's `config.json`, in what tensor shapes cannot show.
+
+The spec decides, so a difference is a warning. It is what a fine-tune with another RoPE base or
+window would otherwise get wrong without a word.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from attnc.checkpoints import scaffold
+from attnc.diagnostics import AttncError, Diagnostic, Span, warning
+from attnc.meaning.attention import Group, Rotation
+from attnc.meaning.load import load
+from attnc.meaning.model import Model
+from attnc.meaning.program import Activation, Constant, Norm
+from attnc.meaning.proofs import analyse
+from attnc.textfiles import read_json
+
+_HINT = "`attnc init` writes the spec of that config, and `attnc verify` tells which is right"
+_CLOSE = 1e-4  # a spec may round a constant
+
+Numbers = tuple[float, ...]
+
+
+def disagreements(folder: Path, model: Model, capacity: int) -> list[Diagnostic]:
+    """Nothing is said without a config, or for a `model_type` that `init` does not know."""
+    config = folder / "config.json"
+    if not config.is_file() or not scaffold.knows(read_json(config)):
+        return []
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            spec = Path(scratch, "config.kv")
+            spec.write_text(scaffold.draft(config, ".").text, "utf-8", "backslashreplace")
+            described = load(spec, {}).model
+        found = [*_in_groups(model, described, capacity), *_in_programs(model, described)]
+    except AttncError as refusal:
+        note = "so the spec could not be compared with config.json"
+        first = refusal.diagnostics[0]
+        hint = "`attnc verify` tells whether the model is right"
+        return [replace(first, span=None, level="warning", notes=(note,), hint=hint)]
+    return [warning(f"{what} the checkpoint's config.json", span, _HINT) for what, span in found]
+
+
+def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str, Span | None]]:
+    pairs = zip(ours.layers, theirs.layers, strict=False)  # the tensors tell a wrong count
+    firsts = {(mine.group, other.group): mine.index for mine, other in reversed([*pairs])}
+    for (mine, other), index in sorted(firsts.items(), key=lambda item: item[1]):
+        stated, expected = _fields(mine, capacity), _fields(other, capacity)
+        for name in stated:
+            if not _close(stated[name], expected[name]):
+                yield f"layer {index}'s `{name}` differs from", mine.at(name)
+
+
+def _fields(group: Group, capacity: int) -> dict[str, Numbers]:
+    rope = group.rope or Rotation(())
+    return {
+        "heads": (group.heads,),
+        "scale": (group.scale,),
+        "softcap": (group.softcap or 0,),
+        "rope": (*rope.frequencies, rope.scale, rope.interleaved),
+        "mask": (analyse(group.mask, group.heads, capacity).reach,),
+    }
+
+
+def _in_programs(ours: Model, theirs: Model) -> Iterator[tuple[str, Span | None]]:
+    (activations, numbers), (wanted, expected) = _settings(ours), _settings(theirs)
+    for name in sorted(wanted - activations):
+        yield f"the decoder does not use `{name}`, the activation in", ours.span
+    for number in sorted(expected):
+        if not any(_close((number,), (own,)) for own in numbers):
+            yield f"the decoder lacks the epsilon, scale or cap {number:g} of", ours.span
+
+
+def _settings(model: Model) -> tuple[set[str], set[float]]:
+    """As sets, because a family written by hand may order its steps in another way."""
+    ops = [tensor.op for tensor in model.decoder.tensors]
+    constants = (op.value for op in ops if isinstance(op, Constant))
+    numbers = {value for value in constants if isinstance(value, int | float)}
+    numbers |= {op.eps for op in ops if isinstance(op, Norm)}
+    return {op.name for op in ops if isinstance(op, Activation)}, numbers
+
+
+def _close(one: Numbers, other: Numbers) -> bool:
+    pairs = zip(one, other, strict=False)
+    exact = all(isinstance(n, int) for n in (*one, *other))
+    return len(one) == len(other) and all(
+        math.isclose(a, b, rel_tol=0 if exact else _CLOSE) for a, b in pairs
+    )

@@ -1,0 +1,40 @@
+"""A spec that its checkpoint's config.json contradicts compiles, with a warning."""
+
+import pytest
+
+import attnc
+from tests.support.built import change_json, copy, edited
+from tests.support.kv import transcript
+from tests.support.tiny import tiny
+
+CHANGES = [
+    ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+    ("llama", {"hidden_act": "gelu", "rms_norm_eps": 0.5}),
+    ("llama", {"quantization_config": {"quant_method": "awq"}}),
+    ("llama", {"residual_multiplier": 0.5}),
+    ("mistral", {"sliding_window": 9}),
+    ("gemma2", {"attn_logit_softcapping": 77.0, "final_logit_softcapping": 99.0}),
+]
+
+
+def test_what_the_config_contradicts(tmp_path, snapshot):
+    told = []
+    for index, (name, change) in enumerate(CHANGES):
+        checkpoint = copy(tiny(name).folder, tmp_path, f"checkpoint{index}")
+        change_json(checkpoint / "config.json", lambda config, new=change: config.update(new))
+        spec = tmp_path / f"{name}.kv"
+        spec.write_text(tiny(name).spec.read_text())
+        warnings = attnc.compile(spec, tmp_path / "out", weights=checkpoint).warnings
+        assert warnings
+        told.append((f"{name} {change}", "\n".join(map(str, warnings))))
+    snapshot(transcript(told))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4", "gemma4-e", "gpt2"])
+def test_a_spec_from_init_agrees(name, tmp_path):
+    assert attnc.compile(tiny(name).spec, tmp_path).warnings == ()
+
+
+def test_a_mask_is_compared_by_meaning(tmp_path):
+    spec = edited("mistral", ("causal and window", "not (k > q) and window"))
+    assert attnc.compile(spec, tmp_path).warnings == ()
