@@ -103,9 +103,8 @@ def read(folder: StrPath) -> Manifest:
     """The manifest of a compiled folder."""
     path = Path(folder) / FILE
     if not path.is_file():
-        raise error(
-            f"{folder} is not a compiled model: it has no {FILE}", hint="run `attnc compile`"
-        )
+        hint = inner_models(folder) or "run `attnc compile`"
+        raise error(f"{folder} is not a compiled model: it has no {FILE}", hint=hint)
     data = read_json(path)
     if type(data.get("format")) is int and data["format"] > FORMAT:
         raise error(
@@ -115,6 +114,18 @@ def read(folder: StrPath) -> Manifest:
     if not _whole(data):
         raise error(f"{path} is not a manifest that attnc wrote", hint="compile into a new folder")
     return cast(Manifest, data)
+
+
+def least_allocation(contract: Contract) -> int:
+    """A ring that evicts by shifting has a `reach` beyond its slots, and needs them all."""
+    rings = (c for c in contract["caches"] if c["ring"] and c["reach"] > c["slots"])
+    return max((ring["slots"] for ring in rings), default=0)
+
+
+def inner_models(folder: StrPath) -> str | None:
+    """A hint for a folder that `--all-targets` wrote."""
+    found = sorted(str(path.parent) for path in Path(folder).glob(f"*/{FILE}"))
+    return f"name one model, such as {' or '.join(found[:3])}" if found else None
 
 
 def _whole(data: dict[str, Any]) -> bool:

@@ -170,10 +170,16 @@ def test_each_stop_token_stops_genai(handmade):
 
 def test_no_weights_leaves_no_stale_data(handmade):
     graph = contents(attnc.compile(handmade.spec, handmade.out).folder)["model.onnx"]
-    attnc.compile(handmade.spec, handmade.out, no_weights=True, weights="owner/not-downloaded")
+    bare = attnc.compile(handmade.spec, handmade.out, no_weights=True, weights="owner/absent")
+    assert "removed the old model.onnx.data" in str(*bare.warnings)
     assert sorted(contents(handmade.out)) == ["attnc.json", "genai_config.json", "model.onnx"]
     assert contents(handmade.out)["model.onnx"] == graph
     assert manifest.read(handmade.out)["weights"] is None
+
+
+def test_replacing_another_precision_is_said(handmade):
+    attnc.compile(handmade.spec, handmade.out, quant="int4")
+    assert "int4 build" in str(attnc.compile(handmade.spec, handmade.out).warnings[-1])
 
 
 def test_no_checkpoint(handmade, refused):
@@ -219,6 +225,8 @@ def test_all_targets(handmade):
     assert command_line(handmade.spec, "--all-targets", "-o", handmade.out) == 0
     dtypes = {f.name: manifest.read(f)["contract"]["dtype"] for f in handmade.out.iterdir()}
     assert dtypes == {"gpu": "f16", "cpu": "f32"}
+    with pytest.raises(attnc.AttncError, match=r"name one model, such as .*cpu or .*gpu"):
+        attnc.Driver(handmade.out)
 
     with pytest.raises(attnc.AttncError, match="bf16"):  # only the second target is refused
         attnc.compile_all(handmade.spec, handmade.root / "none", dtype="bf16")

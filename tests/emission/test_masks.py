@@ -5,6 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import attnc
 from attnc import AttncError
 from tests.support import masked
 from tests.support.masked import BLOCK, Masked, largest_error, text
@@ -33,8 +34,16 @@ def test_random_masks_in_every_form(tmp_path, mask, bias):
         except AttncError as refusal:
             assert options not in ALWAYS_LEGAL and "cannot take the" in str(refusal)
             continue
-        turns = TURNS[:2] if options == {"form": "gqa"} else TURNS
+        limits = attnc.explain(model.spec, **options).data["limits"]
+        turns = TURNS[:2] if "later step of several" in str(limits) else TURNS
         assert largest_error(driver, model.reference, ROWS, turns) < 1e-3, options
+
+
+def test_gqa_keeps_a_short_cache_under_a_bias(tmp_path):
+    model = Masked(tmp_path, "causal and chunked(4)", "bias = alibi(4)")
+    driver = model.driver(batch=2, form="gqa")
+    assert largest_error(driver, model.reference, ROWS, TURNS) < 1e-3
+    assert {cache.shape()[2] for cache in driver.caches.values()} == {20}
 
 
 @pytest.mark.parametrize("bias", ["none", "alibi(4)"])

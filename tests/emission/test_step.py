@@ -36,6 +36,14 @@ def test_padding_anywhere_but_on_the_right_is_an_error(tmp_path, form, short_row
         bare.step([text(4), text(4)], [[1, 1, 1, 1], short_row])
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_mask_whose_gaps_were_closed_up_is_an_error(tmp_path, form):
+    bare = Bare(Masked(tmp_path).compile(form=form), batch=2)
+    bare.step([text(4), text(4)], [[1, 1, 1, 1], [1, 1, 0, 0]])
+    with pytest.raises(Exception, match="a_token_of_each_row_in_the_step"):
+        bare.step([[11], [12]], [[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+
+
 @pytest.mark.parametrize(
     ("form", "mask"), [*((form, "causal") for form in FORMS), ("external", "causal and window(4)")]
 )

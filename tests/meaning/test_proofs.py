@@ -37,6 +37,8 @@ def test_each_proof_agrees_with_brute_force(tmp_path, text):
     facts = analyse(mask, HEADS, CAPACITY)
     assert facts.causal == bool((apart == (K <= Q)).all() and (together == (K <= Q)).all())
     assert facts.looks_ahead == bool(((apart | together) & (K > Q)).any())
+    if "prefix" not in text:
+        assert facts.hides_all == (not (apart | together).any())
     assert facts.reach == max(np.where(apart, Q - K + 1, 1).max(), 1)
     if facts.sees_self:
         assert (apart & together & unblocked)[:, Q == K].all()

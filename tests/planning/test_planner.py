@@ -110,6 +110,7 @@ def test_warnings(tmp_path, snapshot):
         ({}, {"ort": "1.23"}),
         ({}, {"ort": "1.23", "logits": "last"}),
         ({"cache": "needs = [graph_capture]"}, {}),
+        ({"mask": "causal and window(0)"}, {}),
     ]
     pairs = []
     for parts, options in cases:

@@ -1,4 +1,4 @@
-"""Rows that see no key, and scores as an output, on each real release."""
+"""Rows that see no key, scores as an output and large masks, on each real release."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from attnc.options import SCORES
 from attnc.runtime.probing import oracle
 from tests.releases import jobs
 from tests.releases.installed import NEWEST, PINS, needs_releases, on_cpu
+from tests.support.masked import Masked, text
 
 pytestmark = needs_releases
 
@@ -84,3 +85,12 @@ def test_scores_are_those_of_the_stage_asked_for(pin, form, stage, tmp_path):
             got, want = result["scores.1"][..., :b], scores[stage][:, :, a:b, :b]
             np.testing.assert_allclose(got, want, atol=1e-3)
             np.testing.assert_allclose(result["last"][0], logits[b - 1], atol=1e-3)
+
+
+@pytest.mark.parametrize("pin", PINS)
+def test_min_and_max_of_positions_beyond_32_bits(pin, tmp_path):
+    large = "k * 1000000000"
+    model = Masked(tmp_path, f"causal and (k == q or max({large}, 5) > 5 and min({large}, 9) == 9)")
+    tokens = text(12)
+    [result], _ = on_cpu(pin)(jobs.steps, model.compile(ort=pin), [[tokens]], ["logits"])
+    np.testing.assert_allclose(result["last"][0], model.reference(tokens)[-1], atol=1e-3)

@@ -83,6 +83,25 @@ def test_each_padded_row_equals_its_solo_run_through_decode(form):
             row.append(token)
 
 
+def test_a_batch_goes_on_after_one_of_its_rows_has_stopped():
+    prompts = [tiny("llama").tokens(5), tiny("llama").tokens(6)[1:]]
+    first, second = (expected("llama", prompt, 6) for prompt in prompts)
+    assert first[1] not in second
+    folder = built("llama", ("stop_tokens = [1]", f"stop_tokens = [{first[1]}]"))
+    generator, _model = generator_for(folder, max_length=11, batch_size=2)
+    generator.append_tokens(np.array(prompts, np.int32))
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert generator.get_sequence(1).tolist()[5:] == second
+
+
+@pytest.mark.parametrize("session", [GenaiSession, attnc.Driver])
+def test_gqa_runs_with_less_room_than_its_window(session):
+    ids = tiny("mistral").tokens(3)
+    logits = session(built("mistral", form="gqa"), max_length=4).step([ids])
+    assert_last_logits(logits[0], "mistral", ids)
+
+
 def test_stop_tokens_from_both_config_files_stop(tmp_path):
     prompts = [tiny("llama").tokens(5, seed) for seed in range(3)]
     replies = [expected("llama", prompt, 8) for prompt in prompts]

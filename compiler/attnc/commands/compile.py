@@ -113,8 +113,7 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
             data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)
         doubts = disagreements(checkpoint, plan.model, plan.capacity) if checkpoint else []
         with claim(out) as folder:
-            if data is None and DATA_FILE in folder.owned:
-                notes += (f"The old {DATA_FILE} was removed, since it may not fit the new graph.",)
+            doubts += _losses(folder, plan, with_data=data is not None)
             written = _write(plan, folder, tokenizer, data, weights)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
@@ -160,6 +159,18 @@ def _write(
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
     described["graphs"] = {name: _digest(sources[name], files[name]) for name in built}
     return folder.update({**files, manifest.FILE: _json(described)}, with_data=data is not None)
+
+
+def _losses(folder: Folder, plan: Plan, with_data: bool) -> Iterator[Diagnostic]:
+    """Weights take long to write, so their loss is never silent."""
+    if not folder.previous or DATA_FILE not in folder.owned:
+        return
+    old, target = folder.previous["contract"], plan.target
+    if not with_data:
+        yield Diagnostic(f"removed the old {DATA_FILE}, which may not fit this graph", level="note")
+    elif (old["dtype"], old["quant"]) != (target.dtype, target.quant):
+        was = old["dtype"] if old["quant"] == "none" else old["quant"]
+        yield Diagnostic(f"replaced the folder's {was} build", level="note")
 
 
 def _digest(source: bytes, content: bytes) -> str:

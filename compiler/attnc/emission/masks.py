@@ -84,7 +84,7 @@ def _additive(
     if not bias and layout.element != "bf16":
         return b("Where", visible, b.const(0.0, layout.element), b.const(-math.inf, layout.element))
     shown = emitter.number(bias or m.Number(0), "f32")
-    if bias and layout.element != "f32" and not planned.group.scores:
+    if bias and layout.element != "f32" and planned.group.scores != "masked":
         # Softmax ignores a shift, and this one puts the keys that matter where 16 bits are finest.
         lowest = b("Where", visible, shown, b.const(-_LARGEST_F32, "f32"))
         shown = b("Sub", shown, b("ReduceMax", lowest, [3]))
@@ -150,6 +150,9 @@ class _Emitter:
                     return b("Mod", x, y)
                 if operator == "//":  # ONNX's Div rounds towards zero
                     return b("Div", b("Sub", x, b("Mod", x, y)), y)
+                if operator in ("min", "max") and element == "i64":
+                    # Before ORT 1.32, Min and Max misorder int64 values that differ by 2**31.
+                    return b("Where", b("Less", x, y), *((x, y) if operator == "min" else (y, x)))
                 return b(_OPERATORS[operator], x, y)
 
 

@@ -135,8 +135,10 @@ class Step(Shared):
         start = b("Sub", b("ReduceSum", mask, [1], keepdims=0), self.real)
         misplaced = b("Abs", b("Sub", own, b.cast(self.is_real(), "i64")))
         leading = b("Abs", b("Sub", 1, b("Gather", mask, 0, axis=1)))
-        violation = b("Add", b("ReduceSum", misplaced, [1], keepdims=0), leading)
-        message = "attention_mask must be padded on the right, not on the left"
+        # A row with no token is what a mask looks like if earlier gaps were closed up.
+        idle = b("Sub", 1, self.real)
+        violation = b("Max", b("ReduceSum", misplaced, [1], keepdims=0), leading, idle)
+        message = "attention_mask must be padded on the right, with a token of each row in the step"
         return start, self.real, [require_zero(b, violation, message)]
 
     def _from_one(self, count: Value) -> Value:

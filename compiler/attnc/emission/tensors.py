@@ -10,6 +10,7 @@ from attnc.meaning import program as p
 from attnc.planning.plan import Plan
 
 _ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
+_F16_NORMAL = (2.0**-14, 65504.0)
 
 
 class TensorEmitter:
@@ -41,12 +42,12 @@ class TensorEmitter:
             return self.weights.lookup(tensor, inputs[0])
         if isinstance(op, p.Norm):
             return self._norm(tensor, op, self._operand(*pairs[0], "f32"))
+        if isinstance(op, p.Elementwise):
+            return self._elementwise(op, pairs, element)
         operands = [self._operand(source, value, element) for source, value in pairs]
         match op:
             case p.Linear():
                 return self.weights.linear(tensor, operands[0])
-            case p.Elementwise(operator):
-                return b(_ELEMENTWISE[operator], *operands)
             case p.Slice(start):
                 return b("Slice", operands[0], [start], [start + tensor.width], [1])
             case p.Activation("silu"):
@@ -67,6 +68,20 @@ class TensorEmitter:
                 with self.b.scope(scope_of(tensor)):
                     values[tensor] = self.emit(tensor, [values.get(x) for x in tensor.inputs])
         return values[tensors[-1]]
+
+    def _elementwise(
+        self, op: p.Elementwise, pairs: Sequence[tuple[p.Tensor, Value | None]], element: Element
+    ) -> Value:
+        left, right = (_number(source) for source, _ in pairs)
+        # ORT would remove a step that does nothing, and can break its own fusions in doing so.
+        neutral = 0 if op.operator in "+-" else 1
+        if right == neutral or (left == neutral and op.operator in "+*"):
+            return self._operand(*pairs[0 if right == neutral else 1], element)
+        number = abs(left or right or 1)
+        fits = element != "f16" or _F16_NORMAL[0] <= number <= _F16_NORMAL[1]
+        operands = (self._operand(*pair, element if fits else "f32") for pair in pairs)
+        result = self.b(_ELEMENTWISE[op.operator], *operands)
+        return result if fits else self.b.cast(result, element)
 
     def _operand(self, source: p.Tensor, value: Value | None, element: Element) -> Value:
         if value:
@@ -92,6 +107,11 @@ class TensorEmitter:
             x = b("LayerNormalization", x, scale, bias, axis=-1, epsilon=float(op.eps))
         x = x if element == "f32" else b.cast(x, element)
         return x if op.per == tensor.width else b("Reshape", x, [-1, tensor.width])
+
+
+def _number(tensor: p.Tensor) -> float | None:
+    op = tensor.op
+    return op.value if isinstance(op, p.Constant) and not isinstance(op.value, p.Weight) else None
 
 
 def scope_of(tensor: p.Tensor) -> str:

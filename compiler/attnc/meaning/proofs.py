@@ -55,6 +55,7 @@ class MaskFacts:
     fills_reach: bool
     sees_self: bool
     looks_ahead: bool
+    hides_all: bool
 
 
 class _UnsureError(Exception):
@@ -84,8 +85,15 @@ def analyse(mask: m.Predicate, heads: int, capacity: int, span: Span | None = No
     sees_self, _ = search.never(False, lambda q: (q, q), _either_way(list(blocks)))
     fills, _ = search.never(False, lambda q: (np.maximum(q - reach + 1, 0), q), apart)
     causal = sees_all and sees_no_more
+    blind = not sees_self and search.never(True, behind, _either_way(list(blocks)))[0]
     return MaskFacts(
-        causal, hidden or extra, reach, fills and sees_self, sees_self, not sees_no_more
+        causal=causal,
+        difference=hidden or extra,
+        reach=reach,
+        fills_reach=fills and sees_self,
+        sees_self=sees_self,
+        looks_ahead=not sees_no_more,
+        hides_all=blind and sees_no_more,
     )
 
 

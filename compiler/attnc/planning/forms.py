@@ -14,6 +14,7 @@ from attnc.options import Form
 from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.request import Request
 from attnc.targets.kernels import WIDEST_FLASH_HEAD
+from attnc.targets.target import Target
 
 _GQA_HEAD_MULTIPLE = 8
 
@@ -74,6 +75,12 @@ def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
     """Whether the mask is more than GroupQueryAttention's own causal rule and window."""
     blocks = masks.blocks_of(group.mask) and not facts.causal
     return bool(group.bias or blocks or not facts.fills_reach)
+
+
+def gqa_counts_pads(target: Target, group: Group, facts: MaskFacts) -> bool:
+    """Whether GroupQueryAttention can be told each row's real tokens. CUDA's bias is untried."""
+    untried = target.provider == "cuda" and gqa_takes_bias(group, facts)
+    return target.supports("gqa_padded_steps") and not (facts.looks_ahead or untried)
 
 
 def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from attnc.meaning import masks
 from attnc.options import Need
-from attnc.planning.forms import gqa_takes_bias
+from attnc.planning.forms import gqa_counts_pads
 from attnc.planning.plan import GroupPlan
 from attnc.planning.request import Request
 from attnc.targets.kernels import KEY_ALIGNMENT
@@ -43,6 +43,11 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
     genai = request.io == "genai"
     if fixed:
         yield "Caches must start finite (zeroed), with each output bound to its input's buffer."
+    if genai:
+        yield (
+            "The step is the last columns of attention_mask, and earlier padding stays where it "
+            "was. A mask whose gaps were closed up is an error only in a step of one token."
+        )
     if fixed and genai:
         yield (
             "In any step but the first, the longest row must fill the step: columns of zeros at "
@@ -60,17 +65,15 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
             "dropped, and the graph cannot tell. genai refuses it for a text model, but not for "
             "one with media. `needs = [rewind]` turns rings off."
         )
-    if groups[0].form == "gqa" and not request.target.supports("gqa_padded_steps"):
-        yield (
-            "GroupQueryAttention on this release fails on a batch's later step of several tokens, "
-            "and on a padded batch with a ring."
-        )
-    elif groups[0].form == "gqa" and any(
-        gqa_takes_bias(p.group, p.facts) or request.borrows(p.group) for p in groups
+    if any(planned.form == "gqa" and planned.uses("ring") for planned in groups):
+        yield "GroupQueryAttention fails if max_length is shorter than its window."
+    if groups[0].form == "gqa" and not all(
+        gqa_counts_pads(request.target, p.group, p.facts) and not request.borrows(p.group)
+        for p in groups
     ):
         yield (
-            "GroupQueryAttention fails on a batch's later step of several tokens where a layer has "
-            "a bias or borrows its cache."
+            "GroupQueryAttention here fails on a batch's later step of several tokens, and before "
+            "ORT 1.32 on a padded batch with a ring."
         )
     blocks = masks.blocks_of(*(e for p in groups for e in (p.group.mask, p.group.bias)))
     if any(isinstance(kind, masks.Runs) for kind in blocks):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
@@ -11,7 +11,7 @@ from attnc.meaning.model import Spec
 from attnc.meaning.proofs import MaskFacts
 from attnc.options import IOS, Need, Options, choose
 from attnc.planning import limits, tuning
-from attnc.planning.forms import Choice, choose_forms, gqa_takes_bias, needed
+from attnc.planning.forms import Choice, choose_forms, gqa_counts_pads, gqa_takes_bias, needed
 from attnc.planning.genai import genai_needs, settle_logits
 from attnc.planning.kernels import expected_kernels
 from attnc.planning.plan import Decision, GroupPlan, Plan
@@ -49,7 +49,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *device_warnings]
-    warnings += [*genai_warnings, *_check_capture(request, abilities)]
+    warnings += [*_blind(groups), *genai_warnings, *_check_capture(request, abilities)]
     relies_on = {*storage.relies_on, *from_genai, *(n for _, names in planned for n in names)}
     return Plan(
         spec=spec,
@@ -78,6 +78,13 @@ def _prove_all(request: Request) -> dict[Group, MaskFacts]:
     return facts
 
 
+def _blind(groups: Sequence[GroupPlan]) -> Iterator[Diagnostic]:
+    for planned in groups:
+        if planned.facts.hides_all:
+            hint = "a window counts the query's own key; leave it out for none"
+            yield warning("this mask hides every key", planned.group.at("mask"), hint)
+
+
 def _plan_group(
     request: Request, group: Group, facts: MaskFacts, choice: Choice, ring: Decision, slots: int
 ) -> tuple[GroupPlan, list[str]]:
@@ -92,8 +99,10 @@ def _plan_group(
 
     relied_on += needed(request, group, facts, form)
     relied_on += ["causal_nonpad"] if "causal_tiles" in used else []
-    relied_on += ["gqa_window_cache"] if form == "gqa" and ring.on else []
-    if form == "gqa" and request.target.supports("gqa_padded_steps"):
+    if form == "gqa" and ring.on:
+        biased = ["gqa_window_cache_bias"] if gqa_takes_bias(group, facts) else []
+        relied_on += ["gqa_window_cache", *biased]
+    if form == "gqa" and gqa_counts_pads(request.target, group, facts):
         relied_on.append("gqa_padded_steps")
     planned = GroupPlan(
         group=group,

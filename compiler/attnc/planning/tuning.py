@@ -9,6 +9,7 @@ from attnc.meaning import masks
 from attnc.meaning.attention import Group
 from attnc.meaning.proofs import MaskFacts
 from attnc.options import Form
+from attnc.planning.forms import gqa_takes_bias
 from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.plan import Decision
 from attnc.planning.request import Request, aligned
@@ -146,8 +147,9 @@ def tune_group(
 
 def _decide_ring(request: Request, group: Group, facts: MaskFacts, form: Form) -> Decision:
     names = ["genai_short_buffers"] if request.io == "genai" else []
-    borrowed = request.borrows(group)
-    biased = group.bias or masks.blocks_of(group.mask) or not facts.fills_reach
+    if gqa := form == "gqa":
+        biased = ["gqa_window_cache_bias"] if gqa_takes_bias(group, facts) else []
+        names = ["gqa_window_cache", *biased, *names]
     return decide(
         request,
         "ring",
@@ -156,8 +158,9 @@ def _decide_ring(request: Request, group: Group, facts: MaskFacts, form: Form) -
         (form == "internal", "the internal cache grows"),
         (request.needs("rewind"), "the spec needs `rewind`"),
         (group.scores, "the group gives its scores"),
-        (form == "gqa" and (borrowed or biased), "the cache is borrowed, or read under a bias"),
-        *_lacks(request, ["gqa_window_cache", *names] if form == "gqa" else names),
+        (gqa and request.borrows(group), "GroupQueryAttention cannot lend a short cache"),
+        (gqa and masks.blocks_of(group.mask), "a block rules out GroupQueryAttention's own window"),
+        *_lacks(request, names),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.manifest import CacheEntry, Contract
+from attnc.manifest import CacheEntry, Contract, least_allocation
 from attnc.options import Provider
 from attnc.runtime.binding import Buffer
 from attnc.runtime.session import Array
@@ -41,6 +41,7 @@ class FixedCaches:
         max_length: int,
         device: Provider,
     ) -> None:
+        max_length = max(max_length, least_allocation(contract))
         if device == "cuda":
             max_length += -max_length % _CUDA_ALIGNMENT
         self.past: dict[str, Buffer] = {}

@@ -140,7 +140,8 @@ class GenaiSession:
         if self._generator is None:
             with reporting(f"onnxruntime-genai cannot allocate {self.max_length} tokens of cache"):
                 params = genai().GeneratorParams(self.model)
-                size = {"max_length": self.max_length, "batch_size": len(self.lengths)}
+                least = manifest.least_allocation(self.contract) if self.contract else 0
+                size = {"max_length": max(self.max_length, least), "batch_size": len(self.lengths)}
                 params.set_search_options(**size, **_GREEDY)
                 self._generator = genai().Generator(self.model, params)
         return self._generator
@@ -184,13 +185,10 @@ class GenaiSession:
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
-        explicit = (folder / manifest.FILE).is_file()
-        raise error(
-            f"{folder} has no {CONFIG}",
-            hint="genai cannot drive `--io explicit`: use `attnc.Driver`, or compile without it"
-            if explicit
-            else "name a folder that `attnc compile` or the genai model builder wrote",
-        )
+        hint = "name a folder that `attnc compile` or the genai model builder wrote"
+        if (folder / manifest.FILE).is_file():
+            hint = "genai cannot drive `--io explicit`: use `attnc.Driver`, or compile without it"
+        raise error(f"{folder} has no {CONFIG}", hint=manifest.inner_models(folder) or hint)
     config = read_json(folder / CONFIG)
     model = config.get("model")
     for key, kind in (("vocab_size", int), ("context_length", int), ("decoder", dict)):

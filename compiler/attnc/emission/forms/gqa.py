@@ -7,7 +7,7 @@ from attnc.emission.graph import Value
 from attnc.emission.masks import Grid, Layout, build_mask
 from attnc.emission.sharing import counting, once
 from attnc.meaning.attention import Layer
-from attnc.planning.forms import gqa_takes_bias
+from attnc.planning.forms import gqa_counts_pads, gqa_takes_bias
 from attnc.planning.plan import GroupPlan
 
 _UNUSED_INPUTS = 5  # from head_sink to k_norm_weight
@@ -32,8 +32,8 @@ class Gqa(CacheForm):
         sizes = (group.head_dim, 2 * len(rope.frequencies)) if rope else ()
         if not owns or any(size % _FUSED_ROPE_MULTIPLE for size in sizes):
             rope = None
-        windowed = not self._biased and facts.reach < self.step.plan.capacity
-        counts_pads = "gqa_padded_steps" in self.step.plan.relies_on and owns and not self._biased
+        windowed = short or (not self._biased and facts.reach < self.step.plan.capacity)
+        counts_pads = owns and gqa_counts_pads(self.step.plan.target, group, facts)
         result, *present = b.several(
             "GroupQueryAttention",
             3,
