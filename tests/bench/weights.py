@@ -1,6 +1,7 @@
 """Compile time and memory: `python -m tests.bench.weights`. Needs 12 GB of free disk, on Linux."""
 
 import argparse
+import compileall
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+import attnc
 from attnc.checkpoints.locate import locate
 from attnc.meaning.load import load
 from attnc.resources import SPECS
@@ -116,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
+    compileall.compile_dir(Path(attnc.__file__).parent, quiet=1)  # as an installed wheel is
     for part in [given.only] if given.only else parts:
         with tempfile.TemporaryDirectory() as scratch:
             print(table([*parts[part](Path(scratch), given.repeats)]), end="\n\n", flush=True)
