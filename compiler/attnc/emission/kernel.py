@@ -9,8 +9,8 @@ from attnc.emission.masks import Layout, Mask
 from attnc.options import SCORES, DType
 from attnc.planning.plan import GroupPlan
 
-# A product with one row packs nothing. Beyond this many, the passes over V cost more than packing.
-_MOST_PASSES = 3
+# ORT's product kernel works on this many columns at once, so as many queries waste none of it.
+_KERNEL_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Kernel:
     """Q, K and V are [rows, heads, length, head_dim]. A `single` kernel has one query for a row.
 
     MatMul repacks its second operand, which doubles the cost of reading a buffer from memory.
-    `in_place` arranges the products so that it need not.
+    So `in_place` makes K the first operand, and a product with a vector packs nothing at all.
     """
 
     b: Builder
@@ -123,11 +123,7 @@ class Kernel:
         query, key = self._widen(query), self._widen(key)
         if group.scale != 1:
             query = b("Mul", query, b.const(float(group.scale), "f32"))
-        if self.in_place:
-            raw = self._flip(b("MatMul", key, self._flip(query)))
-        else:
-            raw = b("MatMul", query, self._flip(key))
-        capped = raw
+        capped = raw = self._scores(query, key)
         if group.softcap:
             cap = b.const(float(group.softcap), "f32")
             capped = b("Mul", b("Tanh", b("Div", raw, cap)), cap)
@@ -140,13 +136,29 @@ class Kernel:
         scores = stages[group.scores] if group.scores else None
         return result if self.dtype == "f32" else b.cast(result, self.dtype), scores
 
-    def _mix(self, weights: Value, value: Value) -> Value:
+    @property
+    def _by_vector(self) -> bool:
+        return self.single and self.planned.uses("vector_products")
+
+    def _scores(self, query: Value, key: Value) -> Value:
         b, group = self.b, self.planned.group
-        rows = group.heads // group.kv_heads
-        if not (self.in_place and 1 < rows <= _MOST_PASSES):
+        if self._by_vector:
+            return self._times_vectors(b("Unsqueeze", key, [2]), query)
+        if self.in_place or (self.single and group.heads // group.kv_heads >= _KERNEL_COLUMNS):
+            return self._flip(b("MatMul", key, self._flip(query)))
+        return b("MatMul", query, self._flip(key))
+
+    def _mix(self, weights: Value, value: Value) -> Value:
+        b = self.b
+        if not self._by_vector:
             return b("MatMul", weights, value)
-        each = b.several("Split", rows, weights, axis=2, num_outputs=rows)
-        return b("Concat", *(b("MatMul", row, value) for row in each), axis=2)
+        flipped = b("Transpose", b("Unsqueeze", value, [2]), perm=[0, 1, 2, 4, 3])
+        return self._times_vectors(flipped, weights)
+
+    def _times_vectors(self, matrices: Value, vectors: Value) -> Value:
+        """The vectors are the second operand, or ORT would join them into one packed product."""
+        b = self.b
+        return b("Squeeze", b("MatMul", matrices, b("Unsqueeze", vectors, [4])), [4])
 
     def _flip(self, x: Value) -> Value:
         return self.b("Transpose", x, perm=[0, 1, 3, 2])

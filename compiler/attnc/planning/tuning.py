@@ -16,6 +16,7 @@ from attnc.planning.request import Request, aligned
 from attnc.targets.kernels import KEY_ALIGNMENT
 
 TILE = 128  # queries
+_MOST_PASSES = 3  # over one KV head; more cost more than packing it once
 
 _BENEFITS = {
     "fused_projections": "linears that share an input are one product, where that saves work",
@@ -27,6 +28,7 @@ _BENEFITS = {
     "live_prefix": "attention reads only the filled part of the buffer",
     "in_place_when_full": "a buffer that is mostly in use is read in place, not sliced",
     "plain_decode": "one query attends faster through MatMul and Softmax",
+    "vector_products": "each query head is a matrix-vector product, which repacks neither K nor V",
     "small_decode": "over few keys, one Attention node costs less than those operators",
     "query_tiles": f"long steps go {TILE} queries at a time, each over just the keys it can see",
     "causal_tiles": "the tiles of a causal mask use `is_causal` and build no mask",
@@ -126,6 +128,12 @@ def tune_group(
         live,
         decide(request, "in_place_when_full", (not live.on, "there is no slice to avoid"), capture),
         plain_decode,
+        decide(
+            request,
+            "vector_products",
+            (not plain_decode.on, "it needs `plain_decode`"),
+            (group.heads > _MOST_PASSES * group.kv_heads, "too many heads share a KV head"),
+        ),
         decide(
             request,
             "small_decode",
