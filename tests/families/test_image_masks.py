@@ -78,7 +78,7 @@ def test_each_ready_12b_spec_has_the_rule_that_it_names(tmp_path):
 def test_the_31b_layout_matches_transformers_on_image_blocks(form, tmp_path):
     model = tiny("gemma4-31b")
     compiled = attnc.compile(model.spec, tmp_path, form=form, capacity=64)
-    blocks = [f"adjacent blocks of token {IMAGE}", f"block of token {IMAGE} in a second turn"]
+    blocks = ["adjacent blocks", "block in a second turn"]
     assert_parity(compiled.folder, model.logits, only=blocks)
 
 
