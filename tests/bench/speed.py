@@ -1,6 +1,6 @@
 """The figures and the plot of docs/performance.md: `python -m tests.bench.speed`.
 
-Run it on a quiet machine. It takes about 20 minutes; name parts to run only those.
+Run it on a quiet machine. It takes up to an hour; name parts to run only those.
 """
 
 import argparse
@@ -17,7 +17,7 @@ CAPACITY = 8192
 LENGTHS = (128, 2048, 7900)
 # Where a session's weights land in memory moves its times by several percent, so each round loads
 # both models anew, in the other order.
-ROUNDS = {128: 15, 2048: 5, 7900: 3}
+ROUNDS = {128: 7, 2048: 3, 7900: 1}
 MODELS = {"Thin Gemma-4": thin_gemma4, "SmolLM2-135M": smollm2}
 PLOT = Path(__file__).parents[2] / "docs" / "performance.png"
 
@@ -42,7 +42,7 @@ class Bench:
         self._against_the_builder(LENGTHS, threads=2)
 
     def batch_of_four(self):
-        self._against_the_builder(LENGTHS[:2], batch=4, most_rounds=3)
+        self._against_the_builder(LENGTHS[:2], batch=4, rounds=1)
 
     def internal_form(self):
         rows = [["auto / internal", "tokens", "decode"]]
@@ -78,12 +78,12 @@ class Bench:
             rows.append([who, str(length), step, f"{peak / 2**20:.0f}"])
         print(table(rows))
 
-    def _against_the_builder(self, lengths, most_rounds=99, **settings):
+    def _against_the_builder(self, lengths, rounds=None, **settings):
         found, rows = {}, [["attnc / builder", "tokens", "prefill", "decode"]]
         for name in MODELS:
             for length in lengths:
-                rounds = min(ROUNDS[length], most_rounds) if length > 128 else ROUNDS[length]
-                ratios = race(self.ours[name], self.peer[name], length, rounds, **settings)
+                count = rounds or ROUNDS[length]
+                ratios = race(self.ours[name], self.peer[name], length, count, **settings)
                 found[name, length] = ratios
                 rows.append([name, str(length), *map(shown, ratios)])
         print(table(rows))

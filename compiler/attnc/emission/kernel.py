@@ -143,7 +143,7 @@ class Kernel:
     def _scores(self, query: Value, key: Value) -> Value:
         b, group = self.b, self.planned.group
         if self._by_vector:
-            return self._times_vectors(b("Unsqueeze", key, [2]), query)
+            return b("Squeeze", self._times_vectors(b("Unsqueeze", key, [2]), query), [4])
         if self.in_place or (self.single and group.heads // group.kv_heads >= _KERNEL_COLUMNS):
             return self._flip(b("MatMul", key, self._flip(query)))
         return b("MatMul", query, self._flip(key))
@@ -157,8 +157,7 @@ class Kernel:
 
     def _times_vectors(self, matrices: Value, vectors: Value) -> Value:
         """The vectors are the second operand, or ORT would join them into one packed product."""
-        b = self.b
-        return b("Squeeze", b("MatMul", matrices, b("Unsqueeze", vectors, [4])), [4])
+        return self.b("MatMul", matrices, self.b("Unsqueeze", vectors, [4]))
 
     def _flip(self, x: Value) -> Value:
         return self.b("Transpose", x, perm=[0, 1, 3, 2])

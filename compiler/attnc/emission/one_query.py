@@ -15,7 +15,7 @@ from attnc.emission.sharing import Case, Shared, once
 from attnc.planning.tuning import few_keys
 
 # A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
-_SLICE_BELOW = (7, 8)
+_SLICE_BELOW = (3, 4)
 
 
 class OneQuery(Shared):
