@@ -2,11 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from attnc.checkpoints.quantise import quantise
+from attnc.checkpoints.quantise import quantise, symmetric_values
 
 
-def round_trip(rows, bits, scale_type=np.float16, gains=None):
-    codes, scales, zeros = quantise(rows, bits, 32, np.dtype(scale_type), gains)
+def round_trip(rows, bits, scale_type=np.float16, gains=None, symmetric=False):
+    codes, scales, zeros = quantise(
+        rows, bits, 32, np.dtype(scale_type), gains, symmetric=symmetric
+    )
     if bits == 4:
         codes, zeros = (np.dstack([a & 15, a >> 4]).reshape(len(a), -1) for a in (codes, zeros))
     levels = codes.reshape(*scales.shape, 32) - zeros[:, : scales.shape[1], None].astype(np.float32)
@@ -31,14 +33,27 @@ def test_it_beats_plain_rounding(bits, scale_type):
     assert np.std(round_trip(rows, bits, scale_type) - rows) < np.std(plain - blocks)
 
 
+def test_symmetric_blocks_beat_plain_rounding_and_need_no_zero_point():
+    rows = normal(1000, 96) * 0.02
+    blocks = rows.reshape(-1, 32)
+    step = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = np.clip(np.rint(blocks / step), -8, 7) * step
+    codes, scales, zeros = quantise(rows, 4, 32, np.dtype(np.float16), None, symmetric=True)
+    assert (zeros & 15 == 8).all()
+    assert np.array_equal(symmetric_values(codes, scales), round_trip(rows, 4, symmetric=True))
+    assert np.std(symmetric_values(codes, scales) - rows) < np.std(plain - blocks)
+
+
 def test_columns_with_large_inputs_are_kept_closer():
     rows, gains = normal(500, 64), np.where(np.arange(64) % 16, 1, 10).astype(np.float32)
     plain, weighted = ((round_trip(rows, 4, gains=g) - rows) * gains for g in (None, gains))
     assert weighted.std() < 0.85 * plain.std()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_blocks_of_zeros_of_one_sign_and_of_odd_length(bits):
+@pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (4, True), (8, False)])
+def test_blocks_of_zeros_of_one_sign_and_of_odd_length(bits, symmetric):
     rows = np.stack([np.zeros(70), np.full(70, 3.0), np.full(70, -3.0)]).astype(np.float32)
     for gains in (None, np.zeros(70, np.float32)):
-        assert np.allclose(round_trip(rows, bits, gains=gains), rows, rtol=2e-3, atol=0)
+        assert np.allclose(
+            round_trip(rows, bits, gains=gains, symmetric=symmetric), rows, rtol=2e-3, atol=0
+        )

@@ -69,7 +69,7 @@ def dequantised(folder, storage):
     weights = {}
     for item in (item for item in storage.items if isinstance(item, Quantised)):
         scales = read(item.scales)[..., None]
-        zeros = read(item.zeros, item.bits)[:, : scales.shape[1], None]
+        zeros = read(item.zeros, item.bits)[:, : scales.shape[1], None] if item.zeros else 8
         rows = ((read(item.codes, item.bits) - zeros) * scales).reshape(len(scales), -1)
         rows = rows[:, : item.columns]
         if item.standard:
@@ -101,6 +101,27 @@ def test_the_runtime_reads_the_quantised_weights_as_written(handmade, overrides,
     handmade.save(original | rounded)
     reference = numpy_reference(compiled._plan.model, handmade.folder)
     assert_parity(compiled.folder, reference, "driver", 0.01, only=["prompt", "padded batch"])
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_a_large_4_bit_head_is_as_good_as_8_bits_on_the_likeliest_tokens(handmade, tied, dtype):
+    handmade.enlarge_vocabulary()
+    handmade.edit('"1.32"', '"1.32", quant = int4, quant_overrides = [["layers.*", none]]')
+    if not tied:
+        handmade.edit('"embed", ', '"head", ')
+        handmade.save(
+            handmade.tensors | {"head.weight": handmade.tensors["embed.weight"][::-1].copy()}
+        )
+    compiled, reference = built(handmade, logits="all", dtype=dtype)
+    rows = [IDS, [16383 - token for token in IDS]]
+    driver = attnc.Driver(compiled.folder, batch=2, threads=1)
+    driver.step(rows)
+    expected = np.stack([reference(row) for row in rows])
+    errors = (driver.output("logits") - expected) / expected.std(-1, keepdims=True)
+    ranked = np.take_along_axis(errors, np.argsort(-expected), -1)
+    assert ranked[..., :16].std() < 0.02
+    assert 0.05 < ranked[..., 1000:].std() < 0.1
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])

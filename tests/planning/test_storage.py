@@ -44,10 +44,31 @@ def test_what_int4_gives_each_matrix():
             last = ".29." in item.codes.name
             found.setdefault((item.bits, item.block), set()).add("last " * last + kind)
     assert found == {
-        (4, 32): {"down"},
-        (4, 64): {"q", "o", "gate+up", "last q"},
-        (8, 128): {"embed_tokens", "k+v", "last k+v", "last o", "last gate+up", "last down"},
+        (4, 32): {"embed_tokens", "q", "o", "gate+up", "down", "last q"},
+        (8, 64): {"k+v", "last k+v", "last o", "last gate+up"},
+        (8, 128): {"last down"},
     }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("", "", (4, True)),
+        ("quant = int4", "quant = int8", (8, False)),
+        ("quant = int4", "quant = int4, provider = cuda, dtype = f16", (8, False)),
+        ("quant = int4", 'quant = int4, quant_overrides = [["embed*", int8]]', (8, False)),
+        ("quant = int4", 'quant = int4, quant_overrides = [["embed*", int4]]', (4, False)),
+        ("16384", "16383", (8, False)),
+        ('"embed", 16384', '"embed", 16384, bias = true', (8, False)),
+        ("48", "96", (8, False)),
+    ],
+)
+def test_which_heads_have_a_residue(handmade, old, new, expected):
+    handmade.enlarge_vocabulary()
+    handmade.edit('"1.32"', '"1.32", quant = int4')
+    handmade.edit(old, new)
+    head = storage_of(handmade.spec).items[0]
+    assert (head.bits, head.residue is not None) == expected
 
 
 def test_a_4_bit_table_has_an_even_number_of_blocks(handmade):

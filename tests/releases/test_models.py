@@ -1,11 +1,14 @@
 """A model pinned to a release is right on it and on the newest, in every form not refused."""
 
+import numpy as np
 import pytest
 
+import attnc
 from attnc import AttncError, manifest
 from tests.releases import jobs
 from tests.releases.installed import NEWEST, PINS, needs_releases, on_cpu
 from tests.releases.models import TOLERANCE, compiled, worst_error
+from tests.support.parity import numpy_reference
 from tests.support.tiny import tiny
 
 pytestmark = needs_releases
@@ -70,6 +73,18 @@ def test_quantised_weights_give_the_same_logits_on_the_oldest_release(quant):
     folder, rows = compiled("llama", ort=PINS[0], quant=quant).folder, [[tiny("llama").tokens(9)]]
     (old,), (new,) = (on_cpu(pin)(jobs.steps, folder, rows)[0] for pin in (PINS[0], NEWEST))
     assert abs(old["last"] - new["last"]).max() < 0.05 * new["last"].std()
+
+
+@pytest.mark.parametrize("pin", PINS)
+def test_a_heads_residue_corrects_the_likeliest_logits(handmade, pin):
+    handmade.enlarge_vocabulary()
+    handmade.edit('"1.32"', f'"{pin}", quant = int4, quant_overrides = [["layers.*", none]]')
+    result, rows = attnc.compile(handmade.spec, handmade.out), [[3, 16383, 40], [9000, 5, 7]]
+    (step,), _ = on_cpu(pin)(jobs.steps, result.folder, [rows])
+    reference = numpy_reference(result._plan.model, handmade.folder)
+    expected = np.stack([reference(row)[-1] for row in rows])
+    errors = np.take_along_axis(step["last"] - expected, np.argsort(-expected)[:, :16], 1)
+    assert errors.std() < 0.02 * expected.std()
 
 
 @pytest.mark.parametrize("form", ["auto", "internal", "maskless", "gqa"])

@@ -76,6 +76,13 @@ class Handmade:
     def save(self, tensors=None):
         save_file(self.tensors if tensors is None else tensors, self.file)
 
+    def enlarge_vocabulary(self, vocab=16384):
+        self.edit("[64, 48]", f"[{vocab}, 48]")
+        self.edit('"embed", 64', f'"embed", {vocab}')
+        table = np.random.default_rng(0).normal(0, 0.2, (vocab, HIDDEN))
+        self.tensors["embed.weight"] = table.astype(np.float32)
+        self.save()
+
     def shard(self):
         """Replace the one file with two shards, and return their index's `weight_map`."""
         self.file.unlink()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints.quantise import Floats, column_standard, quantise
+from attnc.checkpoints.quantise import Floats, column_standard, quantise, symmetric_values
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
@@ -98,11 +98,19 @@ def _quantised(
     with np.errstate(over="ignore", invalid="ignore"):
         if standard:
             rows = (rows - standard[0]) / standard[1]
-        codes, scales, zeros = quantise(rows, item.bits, item.block, scale_type, gains)
+        codes, scales, zeros = quantise(
+            rows, item.bits, item.block, scale_type, gains, symmetric=not item.zeros
+        )
     if not _finite(scales):
         hint = "give it `none` in the target's `quant_overrides`"
         raise _overflow(part, block, f"int{item.bits} with {item.scales.element} scales", hint)
-    return {item.codes: codes, item.scales: scales, item.zeros: zeros}
+    pieces: _Pieces = {item.codes: codes, item.scales: scales}
+    if item.zeros:
+        pieces[item.zeros] = zeros
+    if item.residue:
+        left = rows - symmetric_values(codes, scales)[:, : item.columns]
+        pieces |= _quantised(item.residue, None, gains, part, left)
+    return pieces
 
 
 def _finite(block: NDArray[Any]) -> bool:

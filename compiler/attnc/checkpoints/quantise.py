@@ -20,11 +20,18 @@ _FITS_IN_CACHE = 1 << 16
 
 
 def quantise(
-    rows: Floats, bits: int, block: int, scale_type: np.dtype[Any], gains: Floats | None
+    rows: Floats,
+    bits: int,
+    block: int,
+    scale_type: np.dtype[Any],
+    gains: Floats | None,
+    *,
+    symmetric: bool,
 ) -> tuple[NDArray[np.uint8], NDArray[Any], NDArray[np.uint8]]:
     """Packed codes, scales and packed zero points. A weight is `(code - zero) * scale`.
 
-    `gains` are the expected sizes of the inputs that the columns multiply.
+    `gains` are the expected sizes of the inputs that the columns multiply. With `symmetric`, every
+    zero point is the middle code, which the operators assume when they are given none.
     """
     count, columns = rows.shape
     padding = -columns % block
@@ -35,10 +42,17 @@ def quantise(
     for first in range(0, count, step):
         # One block in each column, so that sums over a block run along whole rows.
         x = np.pad(rows[first : first + step], ((0, 0), (0, padding))).reshape(-1, block).T.copy()
-        codes, scales, zeros = _search(x, tiled[:, : x.shape[1]], bits, scale_type)
+        codes, scales, zeros = _search(x, tiled[:, : x.shape[1]], bits, scale_type, symmetric)
         pieces.append((codes.astype(np.uint8).T, scales, zeros.astype(np.uint8)))
     codes, scales, zeros = (np.concatenate(p).reshape(count, -1) for p in zip(*pieces, strict=True))
     return _packed(codes, bits), scales, _packed(zeros, bits)
+
+
+def symmetric_values(codes: NDArray[np.uint8], scales: NDArray[Any]) -> Floats:
+    """The rows that symmetric 4-bit codes stand for, with their padding."""
+    levels = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, -1).astype(np.float32)
+    values: Floats = (levels - 8) * scales.astype(np.float32)[..., None]
+    return values.reshape(len(codes), -1)
 
 
 def column_standard(blocks: Iterable[NDArray[Any]]) -> tuple[Floats, Floats]:
@@ -67,17 +81,25 @@ def _costs(gains: Floats | None, columns: int) -> Floats:
 
 
 def _search(
-    x: Floats, costs: Floats, bits: int, scale_type: np.dtype[Any]
+    x: Floats, costs: Floats, bits: int, scale_type: np.dtype[Any], symmetric: bool
 ) -> tuple[Any, NDArray[Any], Any]:
     """Rounds to each trial grid, fits the scale to those codes, and keeps the least costly."""
     top = 2**bits - 1
     low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
+    sign = np.ones_like(low)
+    if symmetric:
+        # There is one more code below the middle than above, so the larger extreme goes there.
+        sign = np.where(high > -low, -sign, sign)
+        x, low = x * sign, np.minimum(low, -high)
+        high = low * np.float32(2 ** (1 - bits) - 1)
     least = np.float32(2**-24)  # the smallest step that f16 holds
     best: list[Any] = []
     levels, work = np.empty_like(x), np.empty_like(x)
     for span in _SPANS[bits]:
         step = np.maximum(high / top * span - low / top * span, least)
         zero = np.clip(np.rint(top / 2 - (high / 2 + low / 2) / step), 0, top)
+        if symmetric:
+            zero[:] = 2 ** (bits - 1)
         _round(x, step, zero, top, levels)
         np.multiply(levels, costs, out=work)
         fitted = (work * x).sum(0) / np.maximum((work * levels).sum(0), np.float32(1e-12))
@@ -94,7 +116,7 @@ def _search(
         )
     _, scale, zero = best
     _round(x, scale, zero, top, levels)
-    return levels + zero, scale.astype(scale_type), zero
+    return levels + zero, (scale * sign).astype(scale_type), zero
 
 
 def _round(x: Floats, step: Any, zero: Any, top: int, out: Floats) -> None:

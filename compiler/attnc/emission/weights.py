@@ -7,6 +7,7 @@ from dataclasses import replace
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
 from attnc.meaning.program import Tensor, Weight
+from attnc.planning.precision import SHORTLIST
 from attnc.planning.storage import Blob, Dense, Quantised, Storage
 
 # A second name and shape for the same bytes of the data file: `name@view`.
@@ -84,13 +85,14 @@ class Weights:
         # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
         # ORT would also cast the scales of an f16 node that it widens, so the graph widens first.
         inner = "f32" if self._storage.provider == "cpu" else element
+        x = x if inner == element else b.cast(x, inner)
         (result,) = b.several(
             "MatMulNBits",
             1,
-            x if inner == element else b.cast(x, inner),
+            x,
             b("Identity", self._stored(matrix.codes)),
             self._stored(matrix.scales, inner),
-            self._stored(matrix.zeros),
+            self._stored(matrix.zeros) if matrix.zeros else None,
             domain=_CONTRIB,
             K=matrix.columns,
             N=matrix.codes.shape[0],
@@ -98,8 +100,19 @@ class Weights:
             block_size=matrix.block,
             accuracy_level=_INT8_ACTIVATIONS,
         )
+        if matrix.residue:
+            result = self._corrected(result, matrix.residue, x, inner)
         result = result if inner == element else b.cast(result, element)
         return b("Add", result, shift) if shift else result
+
+    def _corrected(self, logits: Value, residue: Quantised, x: Value, element: Element) -> Value:
+        """Adds the residue's share to each row's largest logits."""
+        b = self._b
+        _, best = b.several("TopK", 2, logits, [SHORTLIST], sorted=0)
+        missing = b("MatMul", self._quantised_rows(residue, best, element), b("Unsqueeze", x, [2]))
+        return b(
+            "ScatterElements", logits, best, b("Squeeze", missing, [2]), axis=1, reduction="add"
+        )
 
     def _quantised_rows(self, table: Quantised, indices: Value, element: Element) -> Value:
         rows, blocks, size = table.codes.shape
@@ -112,7 +125,7 @@ class Weights:
             self._stored(codes),
             indices,
             self._stored(scales, element),
-            self._stored(table.zeros),
+            self._stored(table.zeros) if table.zeros else None,
             domain=_CONTRIB,
             bits=table.bits,
             block_size=table.block,
@@ -120,7 +133,9 @@ class Weights:
             quantize_axis=1,
         )
         if blocks * table.block != table.columns:
-            result = self._b("Slice", result, [0], [table.columns], [1])
+            result = self._b("Slice", result, [0], [table.columns], [-1])
+        if table.residue:
+            result = self._b("Add", result, self._quantised_rows(table.residue, indices, element))
         if table.standard:
             centre, spread = (self._stored(blob, element) for blob in table.standard)
             result = self._b("Add", self._b("Mul", result, spread), centre)

@@ -8,20 +8,29 @@ from fnmatch import fnmatchcase
 
 from attnc.diagnostics import did_you_mean, error
 from attnc.meaning.model import Model
-from attnc.meaning.program import Activation, Attend, Elementwise, Linear, Lookup, Tensor, Weight
+from attnc.meaning.program import Attend, Linear, Lookup, Tensor, Weight
 from attnc.options import Quant
 from attnc.targets.target import Target
 
-# Longer blocks are faster and less accurate. Narrower matrices would mostly be padding.
+# Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
 _LONG_BLOCKS_FROM = 512
+# The logits that a head's residue corrects, and the vocabulary from which that saves time.
+SHORTLIST = 64
+_RESIDUE_FROM = 16384
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The bits of a code, and the codes that share a scale."""
+    """The bits of a code, and the codes that share a scale.
+
+    A `symmetric` block has no zero point: its middle code is 0, and its scale has a sign. With a
+    `residue`, what the codes leave out is packed the same way, and read only where it matters.
+    """
 
     bits: int
     block: int
+    symmetric: bool = False
+    residue: bool = False
 
 
 def matrix_of(tensor: Tensor) -> Weight | None:
@@ -40,15 +49,39 @@ def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     for tensor in tensors:
         if (weight := matrix_of(tensor)) and quants[weight] != "none":
             columns = tensor.inputs[0].width or tensor.width  # indices have no width
-            long = columns >= _LONG_BLOCKS_FROM
-            blocks = [64 if long and not _reads_activations(tensor) else 32]
-            if weight in tables:  # before ORT 1.27, an odd number of 4-bit blocks is misread
-                blocks = [n for n in (32, 16, 64, 128) if -(-columns // n) % 2 == 0]
-            if quants[weight] == "int4" and blocks:
-                packings[weight] = Packing(4, blocks[0])
-            else:  # beside 4-bit errors, those of long 8-bit blocks do not count
-                packings[weight] = Packing(8, 128 if long and target.quant == "int4" else 32)
-    return packings
+            packings[weight] = _packing(quants[weight], columns, weight in tables, target)
+    return packings | dict.fromkeys(_split_heads(model, target), Packing(4, 32, True, True))
+
+
+def _packing(quant: Quant, columns: int, table: bool, target: Target) -> Packing:
+    if quant == "int4":
+        if not table:  # zero points slow the CPU's 4-bit kernel by an eighth
+            return Packing(4, 32, symmetric=True)
+        for block in (32, 16, 64, 128):
+            if _can_be_looked_up(columns, block):
+                return Packing(4, block)
+    # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
+    long = target.quant == "int4" and columns >= _LONG_BLOCKS_FROM
+    return Packing(8, next((n for n in (128, 64) if long and columns % n == 0), 32))
+
+
+def _can_be_looked_up(columns: int, block: int) -> bool:
+    """Before ORT 1.27, an odd number of 4-bit blocks is misread."""
+    return -(-columns // block) % 2 == 0
+
+
+def _split_heads(model: Model, target: Target) -> Iterator[Weight]:
+    """Heads that get 4 bits and a residue. Only the likeliest tokens' logits need all 8 bits."""
+    if target.quant != "int4" or target.provider != "cpu":
+        return
+    heads = heads_of(model)
+    for tensor in model.decoder.tensors:
+        op = tensor.op
+        if isinstance(op, Linear) and op.weight in heads and not op.bias:
+            chosen = any(fnmatchcase(op.weight.name, name) for name, _ in target.quant_overrides)
+            fits = tensor.width >= _RESIDUE_FROM and _can_be_looked_up(tensor.inputs[0].width, 32)
+            if fits and not chosen:
+                yield op.weight
 
 
 def _choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
@@ -90,13 +123,6 @@ def _sensitive(model: Model) -> Iterator[Weight]:
         elif (weight := matrix_of(tensor)) and (last or isinstance(tensor.op, Lookup)):
             yield weight
     yield from _linears_before(cached)
-
-
-def _reads_activations(linear: Tensor) -> bool:
-    """An activation's results, gated or not, have the largest outliers."""
-    (source,) = linear.inputs
-    factors = source.inputs if isinstance(source.op, Elementwise) else (source,)
-    return any(isinstance(factor.op, Activation) for factor in factors)
 
 
 def _linears_before(ends: list[Tensor]) -> Iterator[Weight]:

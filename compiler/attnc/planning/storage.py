@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -59,26 +59,28 @@ class Dense:
 
 @dataclass(frozen=True)
 class Quantised:
-    """Rows in blocks of `block` numbers, each block with a scale and a zero point.
+    """Rows in blocks of `block` numbers, each with a scale, and a zero point unless symmetric.
 
     `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
     With `standard`, which is a centre and a spread for each column, a weight is stored as
-    `(weight - centre) / spread`.
+    `(weight - centre) / spread`. A `residue` holds what the codes leave out of that.
     """
 
     codes: Blob
     scales: Blob
-    zeros: Blob
+    zeros: Blob | None
     parts: tuple[Part, ...]
     columns: int
     bits: int
     block: int
     norm: Norm | None
     standard: tuple[Blob, Blob] | None
+    residue: Quantised | None = None
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
-        return (self.codes, self.scales, self.zeros, *(self.standard or ()))
+        own = filter(None, (self.codes, self.scales, self.zeros, *(self.standard or ())))
+        return (*own, *(self.residue.blobs if self.residue else ()))
 
 
 Stored = Dense | Quantised
@@ -227,11 +229,12 @@ class _Layout:
         name, bits, block = self._name(parts), packing.bits, packing.block
         rows, blocks = sum(part.rows for part in parts), -(-columns // block)
         centre, spread = (Blob(f"{name}:{of}", "f32", (1, columns)) for of in ("centre", "spread"))
+        zeros = Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8)))
         source = first.inputs[0].op
-        self.items[name] = Quantised(
+        matrix = Quantised(
             Blob(f"{name}:codes", "u8", (rows, blocks, block * bits // 8)),
             Blob(f"{name}:scales", "bf16" if self.dtype == "bf16" else "f16", (rows, blocks)),
-            Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8))),
+            None if packing.symmetric else zeros,
             parts,
             columns,
             bits,
@@ -239,7 +242,12 @@ class _Layout:
             source if isinstance(source, Norm) and source.weight else None,
             (centre, spread) if any(part.weight in self.heads for part in parts) else None,
         )
-        return self.items[name]
+        if packing.residue:
+            codes, scales = (replace(b, name=f"{b.name}:residue") for b in matrix.blobs[:2])
+            residue = replace(matrix, codes=codes, scales=scales, standard=None)
+            matrix = replace(matrix, residue=residue)
+        self.items[name] = matrix
+        return matrix
 
     def _dense(
         self, parts: tuple[Part, ...], element: DType, row: tuple[int, ...], offset: float = 0.0
@@ -273,9 +281,11 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
 
 
 def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:
-    matrices = {
-        "matmul_nbits": [product.matrix for product in layout.products.values()],
-        "gather_quantized": list(layout.tables.values()),
+    products = [product.matrix for product in layout.products.values()]
+    residues = [matrix.residue for matrix in products if isinstance(matrix, Quantised)]
+    matrices: dict[str, Sequence[Stored | None]] = {
+        "matmul_nbits": products,
+        "gather_quantized": [*layout.tables.values(), *residues],
     }
     needed = [name for name, of in matrices.items() if any(isinstance(m, Quantised) for m in of)]
     for name in needed:
