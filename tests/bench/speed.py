@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 import attnc
+from attnc.benchmark.race import Laps, decode_steps, require_agreement, run_once, token_rows
+from attnc.runtime.genai_session import GenaiSession
 from attnc.tables import table
 from tests.bench.models import smollm2, thin_gemma4
 from tests.bench.peer import builder_export
@@ -49,20 +51,24 @@ class Bench:
         for name in MODELS:
             internal = self.compile(name, capacity=CAPACITY, form="internal")
             for length in LENGTHS[1:]:
-                rows.append(
-                    [name, str(length), shown(race(self.ours[name], internal, length, 1)[1])]
-                )
+                _, decode = race(self.ours[name], internal, length, ROUNDS[length])
+                rows.append([name, str(length), shown(decode)])
         print(table(rows))
 
     def capacity(self):
-        name = "Thin Gemma-4"
-        times = {32768: [], 512: []}
-        folders = {capacity: self.compile(name, capacity=capacity) for capacity in times}
-        for _ in range(ROUNDS[128]):
-            for capacity, folder in folders.items():
-                result = attnc.bench(folder, lengths=[128], repeats=1, memory="none")
-                times[capacity].append(result.measurements[0].decode.median)
-        ratios = [large / small for large, small in zip(*times.values(), strict=True)]
+        """`attnc bench` gives every model one `max_length`, so this takes the turns itself."""
+        name, length, ratios = "Thin Gemma-4", LENGTHS[0], []
+        folders = {str(size): self.compile(name, capacity=size) for size in (32768, 512)}
+        for turn in range(ROUNDS[length]):
+            order = list(folders)[:: -1 if turn % 2 else 1]
+            sessions = {size: GenaiSession(folders[size], threads=1) for size in order}
+            laps = {size: Laps() for size in sessions}
+            rows = token_rows(list(sessions.values()), 1, length + decode_steps(8))
+            for _ in range(5):
+                run_once(sessions, rows, length, laps)
+            require_agreement(sessions, laps, length)
+            large, small = (statistics.median(laps[size].decode) for size in folders)
+            ratios.append(large / small)
         print(f"{name}, decode at 128 tokens, capacity 32768 / 512: {shown(ratios)}")
 
     def memory(self):

@@ -81,6 +81,27 @@ def test_tiles_under_any_mask(tmp_path, mask, fields, options):
     assert largest_error(driver, model.reference, rows, TURNS) < 1e-3
 
 
+@pytest.mark.parametrize("max_length", [96, 99])
+@pytest.mark.parametrize(
+    ("mask", "without"),
+    [
+        ("causal", []),
+        ("causal and window(48)", []),
+        ("causal and window(43)", []),
+        ("causal and window(21)", ["ring"]),
+        ("causal and window(21)", ["ring", "plain_decode"]),
+    ],
+)
+def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
+    """Gather copies runs of 16 slots, which may or may not divide the buffer."""
+    model = Masked(tmp_path, mask, "", f"capacity = {CAPACITY}")
+    folder = model.compile(without=[*without, "small_decode"])
+    driver = attnc.Driver(folder, batch=2, max_length=max_length)
+    rows = [text(max_length), text(max_length, seed=1)]
+    turns = [[6, 1], *[[1, 1]] * (max_length - 6)]
+    assert largest_error(driver, model.reference, rows, turns) < 1e-3
+
+
 def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": tiny("mistral").spec}
 

@@ -11,11 +11,13 @@ from attnc.emission.graph import Value
 from attnc.emission.kernel import Kernel
 from attnc.emission.masks import Mask
 from attnc.emission.reading import Reading
-from attnc.emission.sharing import Case, Shared, once
+from attnc.emission.sharing import Case, Shared, counting, once
 from attnc.planning.tuning import few_keys
 
 # A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
 _SLICE_BELOW = (3, 4)
+# Gather copies this many slots at a time. One at a time, wide heads take a third longer.
+_RUN = 16
 
 
 class OneQuery(Shared):
@@ -32,7 +34,10 @@ class OneQuery(Shared):
             assert isinstance(self._buffer, RingBuffer)
             reading = Reading(None, self._buffer.filled(), None)
             return reading.attend(replace(self._kernel, fold=False), query, cache).result
-        return self._reading().attend(self._kernel, query, cache).result
+        reading = self._reading()
+        if self._uses("gathered_prefix"):
+            reading, cache = replace(reading, bounds=None), tuple(map(self._gathered, cache))
+        return reading.attend(self._kernel, query, cache).result
 
     def cases(
         self,
@@ -48,10 +53,8 @@ class OneQuery(Shared):
             return finish(self._operator_reading().attend(kernel, query, cache).result)
 
         def in_place() -> Value:
-            kernel, whole = (
-                replace(self._kernel, in_place=True),
-                replace(self._reading(), bounds=None),
-            )
+            kernel = replace(self._kernel, in_place=True)
+            whole = replace(self._reading(), bounds=None)
             return finish(whole.attend(kernel, query, cache).result)
 
         def sliced() -> Value:
@@ -89,11 +92,39 @@ class OneQuery(Shared):
         return self.b("And", first, second) if first else second
 
     @once
+    def _run_length(self) -> Value:
+        b = self.b
+        return b("Where", b("Equal", b("Mod", self._buffer.slots(), _RUN), 0), [_RUN], 1)
+
+    @once
+    def _bounds(self) -> Bounds:
+        """The slots to copy. The mask hides any that are not live."""
+        b, (low, high) = self.b, self._live()
+        if self._uses("gathered_prefix"):
+            run = self._run_length()
+            low = b("Sub", low, b("Mod", low, run))
+            high = b("Add", high, b("Mod", b("Neg", high), run))
+        if self._uses("in_place_when_full"):
+            sparse = self._sparse()
+            return b("Where", sparse, low, 0), b("Where", sparse, high, self._buffer.slots())
+        return low, high
+
+    @once
+    def _runs(self) -> tuple[Value, Value]:
+        """The shape of a buffer cut into runs, and the runs within the bounds."""
+        b, run = self.b, self._run_length()
+        low, high = (b("Div", bound, run) for bound in self._bounds())
+        shape = b("Concat", [0, 0, -1], run, [self._kernel.planned.group.head_dim], axis=0)
+        return shape, counting(b, low, high)
+
+    def _gathered(self, part: Value) -> Value:
+        b, (shape, runs) = self.b, self._runs()
+        taken = b("Gather", b("Reshape", part, shape), runs, axis=2)
+        return b("Reshape", taken, [0, 0, -1, self._kernel.planned.group.head_dim])
+
+    @once
     def _reading(self) -> Reading:
-        b, bounds = self.b, self._live() if self._uses("live_prefix") else None
-        if bounds and self._uses("in_place_when_full"):
-            sparse, (low, high) = self._sparse(), bounds
-            bounds = b("Where", sparse, low, 0), b("Where", sparse, high, self._buffer.slots())
+        bounds = self._bounds() if self._uses("live_prefix") else None
         return Reading.of(self._buffer.last_view(bounds), self._kernel, self._blocks)
 
     @once

@@ -26,6 +26,7 @@ _BENEFITS = {
     "ring": "the mask reaches back a bounded way, so the cache keeps only that much",
     "folded_heads": "query heads become rows, so K and V are read once for each KV head",
     "live_prefix": "attention reads only the filled part of the buffer",
+    "gathered_prefix": "for one query, Gather copies that part on every thread; Slice uses one",
     "in_place_when_full": "a buffer that is mostly in use is read in place, not sliced",
     "plain_decode": "one query attends faster through MatMul and Softmax",
     "vector_products": "each query head is a matrix-vector product, which repacks neither K nor V",
@@ -123,10 +124,12 @@ def tune_group(
         (target.dtype != "f32", f"the CPU has no fast MatMul in {target.dtype}"),
     )
     tiles = decide(request, "query_tiles", scores, capture)
+    no_slice = (not live.on, "there is no slice to avoid")
     return [
         fold,
         live,
-        decide(request, "in_place_when_full", (not live.on, "there is no slice to avoid"), capture),
+        decide(request, "gathered_prefix", no_slice),
+        decide(request, "in_place_when_full", no_slice, capture),
         plain_decode,
         decide(
             request,
