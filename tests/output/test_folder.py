@@ -61,6 +61,7 @@ def signalled_at(step, number, planned, out):
         return call
 
     try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         for name in ("link", "mkdir", "replace", "rmdir", "unlink"):
             setattr(os, name, counted(getattr(os, name)))
         standin.exchange = counted(standin.exchange)
