@@ -4,7 +4,7 @@ import json
 
 import attnc
 from attnc.checkpoints.locate import locate
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.resources import SPECS
 from tests.bench.peer import CACHE
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import attnc
 from attnc.checkpoints.locate import locate
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.resources import SPECS
 from attnc.tables import table
 from tests.bench.peer import builder_command

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from attnc.checkpoints.locate import locate, pinned_revision
-from attnc.meaning.model import Checkpoint
+from attnc.ir.model import Checkpoint
 from tests.support.handmade import contents
 
 COMMIT = "c0" * 20

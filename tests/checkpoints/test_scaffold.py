@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import attnc
 from attnc.checkpoints.scaffold import draft
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from tests.support.tiny_configs import CONFIGS
 
 

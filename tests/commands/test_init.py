@@ -8,7 +8,7 @@ import pytest
 import attnc
 from attnc.checkpoints.locate import locate
 from attnc.cli import main
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.targets.table import NEWEST
 from tests.support.tiny_configs import CONFIGS
 

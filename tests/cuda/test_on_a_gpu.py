@@ -3,7 +3,7 @@
 import pytest
 
 import attnc
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.runtime.libraries import has_cuda, onnxruntime
 from attnc.targets import kernels
 from attnc.targets.target import bare_release

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.verification.numpy_model import NumpyModel
 from tests.support.masked import Masked, largest_error, text
 

@@ -72,8 +72,8 @@ def dequantised(folder, storage):
         zeros = read(item.zeros, item.bits)[:, : scales.shape[1], None] if item.zeros else 8
         rows = ((read(item.codes, item.bits) - zeros) * scales).reshape(len(scales), -1)
         rows = rows[:, : item.columns]
-        if item.standard:
-            rows = rows * read(item.standard[1]) + read(item.standard[0])
+        if item.column_stats:
+            rows = rows * read(item.column_stats[1]) + read(item.column_stats[0])
         for part in item.parts:
             own, rows = rows[: part.rows], rows[part.rows :]
             weights[part.weight.name] = np.ascontiguousarray(own.T if part.transposed else own)

@@ -10,8 +10,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.masking_utils import create_masks_for_generate
 
 import attnc
-from attnc.meaning.load import load
-from attnc.meaning.program import Norm
+from attnc.frontend.load import load
+from attnc.ir.program import Norm
 from attnc.verification.numpy_masks import visible
 
 _LONGEST_WINDOW = 4096

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attnc
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.resources import SPECS
 from attnc.verification.numpy_masks import visible
 from tests.support.parity import assert_parity

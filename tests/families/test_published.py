@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import attnc
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.resources import SPECS
 from tests.families import anatomy
 

@@ -10,8 +10,8 @@ import transformers
 
 import attnc
 from attnc.commands.plan import plan
-from attnc.meaning.load import load
-from attnc.meaning.program import Elementwise, Linear, Norm
+from attnc.frontend.load import load
+from attnc.ir.program import Elementwise, Linear, Norm
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 
@@ -38,12 +38,12 @@ def test_gemmas_residual_stream_is_f32_and_its_products_are_not(name):
     stream = [t for t in stream if isinstance(t.op, Norm | Elementwise)]
     stream = [t for t in stream if t.width == tensors[1].width]
     assert len(stream) >= 6 * len(model.layers)
-    assert all(t.wide for t in stream)
-    assert not any(t.wide for t in tensors if isinstance(t.op, Linear))
+    assert all(t.in_f32 for t in stream)
+    assert not any(t.in_f32 for t in tensors if isinstance(t.op, Linear))
 
     if model.media:
         steps = model.media.image.program.tensors
-        wide = [t.op.weight.name.split(".")[-2] for t in steps if t.wide and t.inputs]
+        wide = [t.op.weight.name.split(".")[-2] for t in steps if t.in_f32 and t.inputs]
         assert wide == ["patch_ln1", "patch_dense", "patch_ln2"]
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.planning.storage import Quantised, plan_storage
 from attnc.resources import SPECS
 

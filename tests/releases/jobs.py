@@ -77,7 +77,7 @@ def run_guard(model, provider="CPUExecutionProvider"):
 
 def probe_without_numbers(**options):
     """The findings of a CUDA probe in which anything that runs counts as right."""
-    with mock.patch("attnc.runtime.probing.trial._fault", return_value=""):
+    with mock.patch("attnc.runtime.probing.runner._fault", return_value=""):
         return probe(provider="cuda", **options).findings
 
 

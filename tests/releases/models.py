@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 
 import attnc
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.verification.comparison import compare
 from tests.releases import jobs
 from tests.support.parity import numpy_reference

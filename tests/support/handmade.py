@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 
 VOCAB = 64
 HIDDEN = 48  # not a whole number of quantisation blocks

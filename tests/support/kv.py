@@ -6,7 +6,7 @@ from textwrap import dedent
 import pytest
 
 from attnc import AttncError
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 
 _STATEMENTS = {
     "attention a": "{ heads = 4, head_dim = 8, mask = k <= q }",

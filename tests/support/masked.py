@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import attnc
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.verification.numpy_model import NumpyModel
 
 HEADS, VOCAB = 4, 40

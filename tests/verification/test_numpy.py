@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.verification import numpy_masks, numpy_model
 from attnc.verification.image_rules import visibility
 from tests.support import kv

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from attnc.runtime.ledger import Ledger, Ring, Rules
+from attnc.runtime.sequences import Ring, Rules, SequenceState
 from attnc.verification.comparison import Comparison
 from attnc.verification.scenarios import Subject, scenarios
 
@@ -22,12 +22,12 @@ def test_every_scenario_is_legal_at_any_capacity(capacity):
         rings = tuple(Ring(w, w) for w in windows)
         rules = Rules(50, capacity, rings, (frozenset({1}),), prefix)
         for scenario in scenarios(subject):
-            ledger = Ledger(rules, len(scenario.steps[0].rows))
+            sequences = SequenceState(rules, len(scenario.steps[0].rows))
             for step in scenario.steps:
                 if step.rewind is not None:
-                    ledger.rewind(step.rewind)
-                ledger.begin(max(map(len, ledger.checked(step.rows))))
-                ledger.finish(step.rows)
+                    sequences.rewind(step.rewind)
+                sequences.begin(max(map(len, sequences.checked(step.rows))))
+                sequences.finish(step.rows)
 
 
 def test_lengths_follow_a_window_of_a_real_size():

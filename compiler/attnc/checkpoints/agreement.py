@@ -14,11 +14,11 @@ from pathlib import Path
 
 from attnc.checkpoints import scaffold
 from attnc.diagnostics import AttncError, Diagnostic, Span, warning
-from attnc.meaning.attention import Group, Rotation
-from attnc.meaning.load import load
-from attnc.meaning.model import Model
-from attnc.meaning.program import Activation, Constant, Norm
-from attnc.meaning.proofs import analyse
+from attnc.frontend.load import load
+from attnc.ir.attention import Group, Rotation
+from attnc.ir.model import Model
+from attnc.ir.program import Activation, Constant, Norm
+from attnc.ir.proofs import analyse
 from attnc.textfiles import read_json
 
 _HINT = "`attnc init` writes the spec of that config, and `attnc verify` tells which is right"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints.quantise import Floats, column_standard, quantise, symmetric_values
+from attnc.checkpoints.quantise import Floats, column_statistics, quantise, symmetric_values
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
@@ -53,12 +53,12 @@ def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
             encode = partial(_dense, item)
-        elif item.standard:
-            standard = column_standard(
+        elif item.column_stats:
+            column_stats = column_statistics(
                 b for part in item.parts for b in _finite_blocks(tensors, part)
             )
-            yield dict(zip(item.standard, standard, strict=True)).copy
-            encode = partial(_quantised, item, standard, None)
+            yield dict(zip(item.column_stats, column_stats, strict=True)).copy
+            encode = partial(_quantised, item, column_stats, None)
         else:
             encode = partial(_quantised, item, None, _gains(item, tensors))
         for part in item.parts:
@@ -89,15 +89,15 @@ def _dense(item: Dense, part: Part, block: NDArray[Any]) -> _Pieces:
 
 def _quantised(
     item: Quantised,
-    standard: tuple[Floats, Floats] | None,
+    column_stats: tuple[Floats, Floats] | None,
     gains: Floats | None,
     part: Part,
     block: NDArray[Any],
 ) -> _Pieces:
     rows, scale_type = block.astype(np.float32), float_type(item.scales.element)
     with np.errstate(over="ignore", invalid="ignore"):
-        if standard:
-            rows = (rows - standard[0]) / standard[1]
+        if column_stats:
+            rows = (rows - column_stats[0]) / column_stats[1]
         codes, scales, zeros = quantise(
             rows, item.bits, item.block, scale_type, gains, symmetric=not item.zeros
         )

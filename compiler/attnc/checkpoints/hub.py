@@ -13,7 +13,7 @@ from attnc.checkpoints.disk import require_space
 from attnc.checkpoints.shards import INDEX, NO_PICKLES, PICKLES, SINGLE, shard_map
 from attnc.checkpoints.tokenizer import CONFIGS, TOKENIZER_FILES
 from attnc.diagnostics import AttncError, Span, error
-from attnc.meaning.model import Checkpoint
+from attnc.ir.model import Checkpoint
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = (*CONFIGS, *TOKENIZER_FILES)

@@ -8,7 +8,7 @@ from pathlib import Path
 from attnc.checkpoints import hub
 from attnc.checkpoints.hub import pinned_revision
 from attnc.diagnostics import error
-from attnc.meaning.model import Checkpoint
+from attnc.ir.model import Checkpoint
 
 __all__ = ["local_folder", "locate", "pinned_revision"]
 

@@ -55,7 +55,7 @@ def symmetric_values(codes: NDArray[np.uint8], scales: NDArray[Any]) -> Floats:
     return values.reshape(len(codes), -1)
 
 
-def column_standard(blocks: Iterable[NDArray[Any]]) -> tuple[Floats, Floats]:
+def column_statistics(blocks: Iterable[NDArray[Any]]) -> tuple[Floats, Floats]:
     """Each column's mean, and its deviation as a multiple of the median one.
 
     A head's input can be huge in a column whose weights barely vary, since that shifts all logits

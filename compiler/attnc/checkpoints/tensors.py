@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from attnc.checkpoints.shards import FLOATS, Entry, read_entries
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
-from attnc.meaning.model import Model
-from attnc.meaning.program import Linear, Lookup, Weight
+from attnc.ir.model import Model
+from attnc.ir.program import Linear, Lookup, Weight
 from attnc.planning.storage import Part
 
 BLOCK_ELEMENTS = 1 << 18

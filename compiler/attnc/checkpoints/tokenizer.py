@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from attnc.diagnostics import Diagnostic, error, warning
+from attnc.ir.model import Model
 from attnc.manifest import Tokens
-from attnc.meaning.model import Model
 from attnc.textfiles import read_json
 
 CONFIGS = ("generation_config.json", "config.json")

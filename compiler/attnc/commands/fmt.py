@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attnc.diagnostics import AttncError, error, raise_together
-from attnc.meaning.modules import read_source
+from attnc.frontend.modules import read_source
 from attnc.options import StrPath
 from attnc.syntax.layout import formatted
 from attnc.textfiles import rewrite_text

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from attnc.diagnostics import AttncError, Diagnostic, error
-from attnc.meaning.model import Checkpoint
+from attnc.ir.model import Checkpoint
 from attnc.options import StrPath
 
 _CONFIG = "config.json"
@@ -84,7 +84,7 @@ def _relative(folder: Path, spec: Path) -> str:
 
 def _create(spec: Path, text: str) -> None:
     """Write a new file, and keep it only if it is a valid spec."""
-    from attnc.meaning.load import load
+    from attnc.frontend.load import load
 
     try:
         spec.parent.mkdir(parents=True, exist_ok=True)

@@ -11,12 +11,12 @@ from attnc._version import __version__
 from attnc.commands.arguments import Progress, quiet
 from attnc.commands.plan import plan
 from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
+from attnc.frontend.modules import read_files
 from attnc.locking import lockfile
 from attnc.locking.changes import Change, compare, describe
 from attnc.locking.digests import wording
 from attnc.locking.pins import with_pin
 from attnc.locking.record import Record, record
-from attnc.meaning.modules import read_files
 from attnc.options import Options, StrPath, check_names
 from attnc.targets.table import is_newer
 from attnc.textfiles import replace_file

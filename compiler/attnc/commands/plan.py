@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from attnc.meaning.load import load
+from attnc.frontend.load import load
 from attnc.options import Options, StrPath, check_names
 from attnc.planning import report
 from attnc.planning.plan import Plan

@@ -14,9 +14,9 @@ from attnc.checkpoints.tensors import open_checkpoint
 from attnc.commands.arguments import Progress, is_folder, note, quiet, refuse_overrides
 from attnc.commands.compile import compile_plan
 from attnc.diagnostics import error
-from attnc.meaning import masks
-from attnc.meaning.load import load
-from attnc.meaning.model import Checkpoint, Model
+from attnc.frontend.load import load
+from attnc.ir import masks
+from attnc.ir.model import Checkpoint, Model
 from attnc.options import Options, StrPath, check_names, choose
 from attnc.planning.planner import make_plan
 from attnc.runtime.driver import require_weights
@@ -26,9 +26,9 @@ from attnc.verification.comparison import Reference
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.results import Verification
+from attnc.verification.runner import LONG_PROMPT, Settings, run_scenarios
 from attnc.verification.shrink import with_random_checkpoint
 from attnc.verification.tolerances import DIVERGENCE_ON_GRID
-from attnc.verification.trial import LONG_PROMPT, Demands, trial
 
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
@@ -87,19 +87,19 @@ def verify(
         else:
             build = _compiled(Path(model), shrink, options, Path(scratch), progress)
         described = manifest.read(build.folder)
-        kind, judge, demands, notes = _reference(build, "numpy" if shrink else kind, rule)
+        kind, judge, settings, notes = _reference(build, "numpy" if shrink else kind, rule)
         least = _SHRUNK_LONG_PROMPT if shrink else LONG_PROMPT
-        demands = replace(demands, long=max(least, _span_of_masks(build.model, described)))
+        settings = replace(settings, long=max(least, _span_of_masks(build.model, described)))
         quantised = described["contract"]["quant"] != "none"
         if shrink:
-            demands = replace(demands, tolerance=DIVERGENCE_ON_GRID if quantised else None)
+            settings = replace(settings, tolerance=DIVERGENCE_ON_GRID if quantised else None)
             notes.append("The model was shrunk, with random weights.")
         if tolerance is not None:
-            demands = replace(demands, tolerance=tolerance)
+            settings = replace(settings, tolerance=tolerance)
         if isinstance(judge, transformers_model.TransformersModel) and _has_images(described):
             notes.append(f"Its images follow `--image-rule {judge.rule.replace('_', '-')}`.")
-        outcomes, remarks = trial(
-            build.folder, described, judge, demands, provider, lambda text: progress(note(text))
+        outcomes, remarks = run_scenarios(
+            build.folder, described, judge, settings, provider, lambda text: progress(note(text))
         )
     return Verification(kind, quantised, outcomes, (*notes, *remarks))
 
@@ -157,12 +157,12 @@ def _compiled(
 
 def _reference(
     build: _Build, asked: _Kind | None, rule: ImageRule | None
-) -> tuple[_Kind, Reference, Demands, list[str]]:
+) -> tuple[_Kind, Reference, Settings, list[str]]:
     obstacle = None if asked == "numpy" else transformers_model.obstacle(build.checkpoint)
     if asked != "numpy" and obstacle is None:
         judge = transformers_model.TransformersModel(build.checkpoint, rule)
         told = f"The reference is transformers {judge.version}, from the checkpoint's config.json."
-        return "transformers", judge, Demands(judge.windows, judge.placeholders), [told]
+        return "transformers", judge, Settings(judge.windows, judge.placeholders), [told]
     if asked == "transformers":
         raise error("transformers cannot be the reference", notes=filter(None, [obstacle]))
     if rule:
@@ -182,7 +182,7 @@ def _reference(
         *([f"NumPy was chosen because {obstacle}."] if obstacle else []),
     ]
     numpy_model = NumpyModel(build.model, open_checkpoint(build.checkpoint, build.model).read)
-    return "numpy", numpy_model, Demands(), notes
+    return "numpy", numpy_model, Settings(), notes
 
 
 def _span_of_masks(model: Model | None, described: manifest.Manifest) -> int:

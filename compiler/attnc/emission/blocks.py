@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from attnc.emission.graph import Value
 from attnc.emission.sharing import Shared, once
 from attnc.emission.step import Step
-from attnc.meaning import masks
+from attnc.ir import masks
 
 
 class BlockIds(Shared):

@@ -9,7 +9,7 @@ from attnc.emission.graph import Value
 from attnc.emission.masks import Grid
 from attnc.emission.sharing import Shared, counting, once, require_zero
 from attnc.emission.step import Step
-from attnc.meaning.attention import Group
+from attnc.ir.attention import Group
 from attnc.targets.kernels import KEY_ALIGNMENT
 
 Bounds = tuple[Value, Value]
@@ -17,10 +17,10 @@ Bounds = tuple[Value, Value]
 
 @dataclass(frozen=True)
 class Cache:
-    """K and V after the write. A step of several tokens reads `wide`, in position order."""
+    """K and V after the write. A step of several tokens reads `ordered`, in position order."""
 
     present: tuple[Value, ...]
-    wide: tuple[Value, ...]
+    ordered: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Buffer(Shared, ABC):
 
     @abstractmethod
     def whole_view(self) -> View:
-        """Every query of the step, over all of `wide`."""
+        """Every query of the step, over all of `ordered`."""
 
     @abstractmethod
     def part_view(self, queries: Value, low: Value | None, high: Value) -> View:
-        """Queries over the keys of `wide` from step column `low`, or the very first, to `high`."""
+        """Queries over `ordered` from step column `low`, or the very first key, to `high`."""
 
     @abstractmethod
     def live(self, reach: int) -> Bounds:
@@ -115,7 +115,7 @@ class RingBuffer(Buffer):
     """Position p is in slot p modulo the number of slots.
 
     Writing first would lose keys that a long step's early queries need, and writing pads would
-    lose keys that a short row needs. So `wide` is the old rows and then the new ones, and the
+    lose keys that a short row needs. So `ordered` is the old rows and then the new ones, and the
     write takes each row's last real positions from it. A decode step reads no old rows.
     """
 
@@ -124,14 +124,14 @@ class RingBuffer(Buffer):
     def write(self, past: tuple[Value, ...], new: tuple[Value, ...], group: Group) -> Cache:
         b = self.b
         self._example = self._example or past[0]
-        present, wide = [], []
+        present, ordered = [], []
         for old, rows in zip(past, new, strict=True):
-            wide.append(b("Concat", self._take(old, self._old_slots(), group), rows, axis=2))
-            # Taking the update from `wide` also makes the write in place wait for that read.
-            update = self._take(wide[-1], self._written_columns(), group)
+            ordered.append(b("Concat", self._take(old, self._old_slots(), group), rows, axis=2))
+            # Taking the update from `ordered` also makes the write in place wait for that read.
+            update = self._take(ordered[-1], self._written_columns(), group)
             first = self._first_written()
             present.append(b("TensorScatter", old, update, first, axis=2, mode="circular"))
-        return Cache(tuple(present), tuple(wide))
+        return Cache(tuple(present), tuple(ordered))
 
     def whole_view(self) -> View:
         b, step = self.b, self.step
@@ -182,7 +182,7 @@ class RingBuffer(Buffer):
 
     @once
     def _origin(self) -> Value:
-        """[rows, 1]: the position in the first column of `wide`, which may be below 0."""
+        """[rows, 1]: the position in the first column of `ordered`, which may be below 0."""
         step = self.step
         return self.b("Sub", step.per_row(step.start), step.on_device(self._old_count()))
 

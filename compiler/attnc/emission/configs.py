@@ -8,8 +8,8 @@ from typing import Any
 from attnc import manifest as schema
 from attnc._version import __version__
 from attnc.emission import names
-from attnc.meaning import masks
-from attnc.meaning.model import Media
+from attnc.ir import masks
+from attnc.ir.model import Media
 from attnc.planning.plan import GroupPlan, Plan
 from attnc.planning.report import as_data
 

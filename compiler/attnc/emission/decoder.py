@@ -12,7 +12,7 @@ from attnc.emission.forms.maskless import Maskless
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.step import Step
 from attnc.emission.tensors import TensorEmitter, scope_of
-from attnc.meaning import program as p
+from attnc.ir import program as p
 from attnc.options import Form
 from attnc.planning.plan import Plan
 
@@ -101,7 +101,7 @@ class _Decoder:
     def _residual(self, tensor: p.Tensor, every: bool) -> Value | None:
         """A sum whose second term is a linear, as one Gemm. The linear's own node is pruned."""
         base, linear = tensor.inputs
-        alike = base.width == linear.width and base.wide == linear.wide == tensor.wide
+        alike = base.width == linear.width and base.in_f32 == linear.in_f32 == tensor.in_f32
         if not (alike and isinstance(linear.op, p.Linear) and self._readers[linear] == 1):
             return None
         if base not in self._values or every != (linear in self._every_token):
@@ -123,7 +123,7 @@ class _Decoder:
     def _packed(self, tensor: p.Tensor) -> Value | None:
         """The product that holds exactly Q, K and V in that order, if there is one."""
         query = tensor.inputs[0]
-        if not isinstance(query.op, p.Linear) or query.wide or len(tensor.inputs) == 1:
+        if not isinstance(query.op, p.Linear) or query.in_f32 or len(tensor.inputs) == 1:
             return None
         source = query.inputs[0]
         x = self._emitter.convert(self._values[source], source, self._plan.target.dtype)

@@ -11,12 +11,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from attnc.emission.graph import Builder, Element, Value
-
-if TYPE_CHECKING:
-    from attnc.planning.plan import Plan
+from attnc.planning.plan import Plan
 
 _TO_THE_END = 2**63 - 1
 

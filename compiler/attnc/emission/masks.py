@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from attnc.emission.blocks import BlockIds
 from attnc.emission.graph import Builder, Element, Value
-from attnc.meaning import masks as m
+from attnc.ir import masks as m
 from attnc.planning.plan import GroupPlan
 
 _OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}

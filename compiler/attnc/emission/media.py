@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.tensors import TensorEmitter
-from attnc.meaning import program as p
-from attnc.meaning.model import Encoder, Media
+from attnc.ir import program as p
+from attnc.ir.model import Encoder, Media
 from attnc.planning.plan import Plan
 
 
@@ -17,7 +17,7 @@ def embedding_graph(plan: Plan, media: Media) -> Graph:
     tokens = b("Reshape", ids, [-1])
     merge = next(t for t in plan.model.decoder.tensors if isinstance(t.op, p.WithMedia))
     source = merge.inputs[0]
-    embedded = emitter.run(_ancestors(plan.model.decoder, source), {"tokens": tokens})
+    embedded = emitter.run(plan.model.decoder.ancestors(source), {"tokens": tokens})
     rows = emitter.convert(embedded, source, dtype)
     for kind, encoder in (("image", media.image), ("audio", media.audio)):
         if encoder:
@@ -67,11 +67,3 @@ def _place(
     name = f"each_{kind}_placeholder_needs_features,_and_genai_encodes_media_in_the_first_turn_only"
     with b.scope("/check"):
         return b("ScatterND", rows, places, features, name=name)
-
-
-def _ancestors(program: p.Program, result: p.Tensor) -> list[p.Tensor]:
-    needed = {result}
-    for tensor in reversed(program.tensors):
-        if tensor in needed:
-            needed.update(tensor.inputs)
-    return [tensor for tensor in program.tensors if tensor in needed]

@@ -9,8 +9,8 @@ from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import Bounds, Buffer, RingBuffer
 from attnc.emission.graph import Value
 from attnc.emission.kernel import Kernel
+from attnc.emission.kv_read import KVRead
 from attnc.emission.masks import Mask
-from attnc.emission.reading import Reading
 from attnc.emission.sharing import Case, Shared, counting, once
 from attnc.planning.tuning import few_keys
 
@@ -32,7 +32,7 @@ class OneQuery(Shared):
         """The way that is right however full the buffer is."""
         if self._uses("unmasked_decode"):
             assert isinstance(self._buffer, RingBuffer)
-            reading = Reading(None, self._buffer.filled(), None)
+            reading = KVRead(None, self._buffer.filled(), None)
             return reading.attend(replace(self._kernel, fold=False), query, cache).result
         reading = self._reading()
         if self._uses("gathered_prefix"):
@@ -123,12 +123,12 @@ class OneQuery(Shared):
         return b("Reshape", taken, [0, 0, -1, self._kernel.planned.group.head_dim])
 
     @once
-    def _reading(self) -> Reading:
+    def _reading(self) -> KVRead:
         bounds = self._bounds() if self._uses("live_prefix") else None
-        return Reading.of(self._buffer.last_view(bounds), self._kernel, self._blocks)
+        return KVRead.of(self._buffer.last_view(bounds), self._kernel, self._blocks)
 
     @once
-    def _operator_reading(self) -> Reading:
+    def _operator_reading(self) -> KVRead:
         """The same, with the mask's row repeated for each folded head, as Attention demands."""
         reading, group = self._reading(), self._kernel.planned.group
         assert reading.mask

@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnc.emission.graph import Value
 from attnc.emission.sharing import Shared, counting, once
 from attnc.emission.step import Step
-from attnc.meaning.attention import Group, Rotation
+from attnc.ir.attention import Group, Rotation
 
 
 class Rope(Shared):

@@ -12,7 +12,7 @@ import functools
 from attnc.emission.graph import Builder, Value
 from attnc.emission.guard import release_guard
 from attnc.emission.sharing import Shared, counting, once, require_zero
-from attnc.meaning import masks
+from attnc.ir import masks
 from attnc.planning.plan import Plan
 
 

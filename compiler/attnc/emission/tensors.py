@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.weights import Weights
-from attnc.meaning import program as p
+from attnc.ir import program as p
 from attnc.planning.plan import Plan
 
 _ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
@@ -23,7 +23,7 @@ class TensorEmitter:
     def element(self, tensor: p.Tensor) -> Element:
         if isinstance(tensor.op, p.Input):
             return "f32" if tensor.width else "i64"
-        return "f32" if tensor.wide else self._dtype
+        return "f32" if tensor.in_f32 else self._dtype
 
     def convert(self, value: Value, tensor: p.Tensor, element: Element) -> Value:
         """The tensor's value in another type. Consumers share one Cast, so they can be fused."""

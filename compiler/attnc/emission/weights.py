@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
-from attnc.meaning.program import Tensor, Weight
-from attnc.planning.precision import SHORTLIST
+from attnc.ir.program import Tensor, Weight
+from attnc.planning.quantisation import SHORTLIST
 from attnc.planning.storage import Blob, Dense, Quantised, Storage
 
 # A second name and shape for the same bytes of the data file: `name@view`.
@@ -19,7 +19,7 @@ _INT8_ACTIVATIONS = 4
 
 
 class Weights:
-    """Activations are [rows, width], in f32 for a `wide` tensor and else in the target's dtype."""
+    """Activations are [rows, width], in the target's dtype unless the tensor is `in_f32`."""
 
     def __init__(self, b: Builder, storage: Storage) -> None:
         self._b = b
@@ -78,8 +78,8 @@ class Weights:
 
     def _quantised_product(self, matrix: Quantised, x: Value, element: Element) -> Value:
         b, shift = self._b, None
-        if matrix.standard:
-            centre, spread = (self._stored(blob, element) for blob in matrix.standard)
+        if matrix.column_stats:
+            centre, spread = (self._stored(blob, element) for blob in matrix.column_stats)
             shift, x = b("Gemm", x, centre, transB=1), b("Mul", x, spread)
         # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
         # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
@@ -136,8 +136,8 @@ class Weights:
             result = self._b("Slice", result, [0], [table.columns], [-1])
         if table.residue:
             result = self._b("Add", result, self._quantised_rows(table.residue, indices, element))
-        if table.standard:
-            centre, spread = (self._stored(blob, element) for blob in table.standard)
+        if table.column_stats:
+            centre, spread = (self._stored(blob, element) for blob in table.column_stats)
             result = self._b("Add", self._b("Mul", result, spread), centre)
         return result
 
@@ -154,4 +154,4 @@ class Weights:
         return self._casts[value, element]
 
     def _element(self, t: Tensor) -> Element:
-        return "f32" if t.wide else self._storage.dtype
+        return "f32" if t.in_f32 else self._storage.dtype

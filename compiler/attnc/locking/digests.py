@@ -7,10 +7,10 @@ import hashlib
 from collections.abc import Iterable, Mapping
 
 from attnc.diagnostics import Span
-from attnc.meaning.attention import Group
-from attnc.meaning.model import Model
-from attnc.meaning.modules import File
-from attnc.meaning.program import Tensor
+from attnc.frontend.modules import File
+from attnc.ir.attention import Group
+from attnc.ir.model import Model
+from attnc.ir.program import Tensor
 
 # Labels, which a user may change without changing a number.
 _UNCOUNTED = {(Group, "name"), (Group, "spans"), (Tensor, "path")}
@@ -18,7 +18,7 @@ _UNCOUNTED = {(Group, "name"), (Group, "spans"), (Tensor, "path")}
 
 def wording(files: Iterable[File]) -> str:
     """Of the user's own files. The stdlib is left out, since it changes with attnc."""
-    return _Digester()([file.module for file in files if not file.standard])
+    return _Digester()([file.module for file in files if not file.in_stdlib])
 
 
 def mathematics(model: Model) -> str:

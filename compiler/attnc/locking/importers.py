@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from attnc.diagnostics import AttncError
+from attnc.frontend.modules import File, read_files
 from attnc.locking.lockfile import SUFFIX
-from attnc.meaning.modules import File, read_files
 
 
 def specs_behind(path: Path) -> list[Path]:
@@ -25,7 +25,7 @@ def specs_behind(path: Path) -> list[Path]:
 
 def _imports(spec: Path, module: Path) -> bool:
     files = _files(spec)
-    names = (Path(file.name) for file in files if not file.standard)
+    names = (Path(file.name) for file in files if not file.in_stdlib)
     return _is_spec(files) and any(name.resolve() == module.resolve() for name in names)
 
 

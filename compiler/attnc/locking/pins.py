@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 
 from attnc.diagnostics import Span, error
-from attnc.meaning.modules import File
+from attnc.frontend.modules import File
 from attnc.syntax import tree
 
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from attnc.diagnostics import AttncError, Span, error
-from attnc.meaning import masks
-from attnc.meaning.attention import Group
-from attnc.meaning.proofs import MaskFacts
+from attnc.ir import masks
+from attnc.ir.attention import Group
+from attnc.ir.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.request import Request

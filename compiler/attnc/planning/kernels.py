@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 from dataclasses import replace
 
-from attnc.meaning.attention import Group
+from attnc.ir.attention import Group
 from attnc.options import Form
 from attnc.planning.plan import Phase
 from attnc.targets.kernels import FLASH, Call, Prediction, predict, predict_gqa

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from attnc.meaning import masks
+from attnc.ir import masks
 from attnc.options import Need
 from attnc.planning.forms import gqa_counts_pads
 from attnc.planning.plan import GroupPlan

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from attnc.diagnostics import Diagnostic
-from attnc.meaning.attention import Group, Layer
-from attnc.meaning.model import Model, Spec
-from attnc.meaning.proofs import MaskFacts
+from attnc.ir.attention import Group, Layer
+from attnc.ir.model import Model, Spec
+from attnc.ir.proofs import MaskFacts
+from attnc.ir.state import State
 from attnc.options import DTYPE_BYTES, Form, Io, Logits, Need
 from attnc.planning.storage import Storage
 from attnc.targets.kernels import Prediction
@@ -95,6 +96,26 @@ class Plan:
     def may_branch(self) -> bool:
         """Whether the graph may hold If and Loop."""
         return self.target.provider == "cpu" and "graph_capture" not in self.spec.cache.needs
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """Every state of the model, with its update, slots and dtype settled."""
+        owners = {layer.index: planned for planned in self.groups for layer in planned.owners}
+        states = []
+        for state in self.model.states:
+            state = replace(state, dtype=state.dtype or self.target.dtype)
+            if state.update == "append":
+                planned, (heads, _, width) = owners[state.layer], state.shape
+                ring = planned.uses("ring")
+                state = replace(
+                    state,
+                    shape=(heads, planned.slots, width),
+                    update="ring" if ring else "scatter" if self.fixed_buffers else "append",
+                    rewindable=not (ring and planned.form == "gqa"),
+                    reach=planned.facts.reach,
+                )
+            states.append(state)
+        return tuple(states)
 
     def uses(self, name: str) -> bool:
         return any(d.on and d.name == name for d in self.decisions)

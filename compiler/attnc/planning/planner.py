@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
-from attnc.meaning.attention import Group
-from attnc.meaning.model import Spec
-from attnc.meaning.proofs import MaskFacts
+from attnc.ir.attention import Group
+from attnc.ir.model import Spec
+from attnc.ir.proofs import MaskFacts
 from attnc.options import IOS, Need, Options, choose
 from attnc.planning import limits, tuning
 from attnc.planning.forms import Choice, choose_forms, gqa_counts_pads, gqa_takes_bias, needed

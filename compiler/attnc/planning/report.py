@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from attnc.meaning.picture import picture
+from attnc.ir.picture import picture
 from attnc.planning.plan import Decision, GroupPlan, Plan
 
 

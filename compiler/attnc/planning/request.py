@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from attnc.diagnostics import Diagnostic, error, warning
-from attnc.meaning import masks
-from attnc.meaning.attention import Group
-from attnc.meaning.model import Spec
-from attnc.meaning.program import Input, Lookup
-from attnc.meaning.proofs import MaskFacts, analyse, check_range
+from attnc.ir import masks
+from attnc.ir.attention import Group
+from attnc.ir.model import Spec
+from attnc.ir.program import Input, Lookup
+from attnc.ir.proofs import MaskFacts, analyse, check_range
 from attnc.options import Io, Need
 from attnc.targets.kernels import KEY_ALIGNMENT
 from attnc.targets.target import Target

@@ -13,10 +13,10 @@ from functools import cached_property
 from typing import Literal
 
 from attnc.diagnostics import error
-from attnc.meaning.model import Model
-from attnc.meaning.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
+from attnc.ir.model import Model
+from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
 from attnc.options import DTYPE_BYTES, DType, Provider
-from attnc.planning.precision import choose_packings, heads_of, matrix_of
+from attnc.planning.quantisation import choose_packings, heads_of, matrix_of
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
@@ -62,7 +62,7 @@ class Quantised:
     """Rows in blocks of `block` numbers, each with a scale, and a zero point unless symmetric.
 
     `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
-    With `standard`, which is a centre and a spread for each column, a weight is stored as
+    With `column_stats`, which is a centre and a spread for each column, a weight is stored as
     `(weight - centre) / spread`. A `residue` holds what the codes leave out of that.
     """
 
@@ -74,12 +74,12 @@ class Quantised:
     bits: int
     block: int
     norm: Norm | None
-    standard: tuple[Blob, Blob] | None
+    column_stats: tuple[Blob, Blob] | None
     residue: Quantised | None = None
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
-        own = filter(None, (self.codes, self.scales, self.zeros, *(self.standard or ())))
+        own = filter(None, (self.codes, self.scales, self.zeros, *(self.column_stats or ())))
         return (*own, *(self.residue.blobs if self.residue else ()))
 
 
@@ -157,7 +157,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
             layout.share(sharing)
         else:
             pays = fuse and (always_pays or first in attended)
-            key = (first.inputs[0], first.wide, layout.packings.get(weight)) if pays else first
+            key = (first.inputs[0], first.in_f32, layout.packings.get(weight)) if pays else first
             together[key].append(first)
     for members in together.values():
         layout.fuse(members)
@@ -190,7 +190,9 @@ class _Layout:
     def share(self, users: Sequence[Tensor]) -> None:
         """Store once a matrix that several linears and lookups read."""
         linears = [t for t in users if isinstance(t.op, Linear)]
-        matrix = self._matrix((linears or users)[:1], bool(linears) and all(t.wide for t in users))
+        matrix = self._matrix(
+            (linears or users)[:1], bool(linears) and all(t.in_f32 for t in users)
+        )
         for tensor in users:
             if isinstance(tensor.op, Linear):
                 self.products[tensor] = Product(matrix, self._bias([tensor]), (tensor,))
@@ -198,7 +200,7 @@ class _Layout:
                 self.tables[tensor] = matrix
 
     def fuse(self, members: Sequence[Tensor]) -> None:
-        matrix = self._matrix(members, members[0].wide)
+        matrix = self._matrix(members, members[0].in_f32)
         product = Product(matrix, self._bias(members), tuple(members))
         self.products.update(dict.fromkeys(members, product))
 
@@ -211,9 +213,9 @@ class _Layout:
         parts = tuple(Part(t.op.bias, t.width) for t in members if isinstance(t.op, Linear))
         if not any(part.weight for part in parts):
             return None
-        return self._dense(parts, "f32" if members[0].wide else self.dtype, ())
+        return self._dense(parts, "f32" if members[0].in_f32 else self.dtype, ())
 
-    def _matrix(self, members: Sequence[Tensor], wide: bool) -> Stored:
+    def _matrix(self, members: Sequence[Tensor], in_f32: bool) -> Stored:
         first = members[0]
         weight = matrix_of(first)
         assert weight
@@ -224,7 +226,7 @@ class _Layout:
             parts = (Part(weight, weight.shape[0]),)
         columns = math.prod(weight.shape) // parts[0].rows
         if not (packing := self.packings.get(weight)):
-            return self._dense(parts, "f32" if wide else self.dtype, (columns,))
+            return self._dense(parts, "f32" if in_f32 else self.dtype, (columns,))
 
         name, bits, block = self._name(parts), packing.bits, packing.block
         rows, blocks = sum(part.rows for part in parts), -(-columns // block)
@@ -244,7 +246,7 @@ class _Layout:
         )
         if packing.residue:
             codes, scales = (replace(b, name=f"{b.name}:residue") for b in matrix.blobs[:2])
-            residue = replace(matrix, codes=codes, scales=scales, standard=None)
+            residue = replace(matrix, codes=codes, scales=scales, column_stats=None)
             matrix = replace(matrix, residue=residue)
         self.items[name] = matrix
         return matrix
@@ -277,7 +279,7 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
                 yield tensor.op.bias, "f32", 0.0
         for operand in tensor.inputs:
             if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
-                yield operand.op.value, "f32" if tensor.wide else dtype, 0.0
+                yield operand.op.value, "f32" if tensor.in_f32 else dtype, 0.0
 
 
 def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:

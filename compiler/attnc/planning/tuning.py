@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from attnc.diagnostics import did_you_mean, error
-from attnc.meaning import masks
-from attnc.meaning.attention import Group
-from attnc.meaning.proofs import MaskFacts
+from attnc.ir import masks
+from attnc.ir.attention import Group
+from attnc.ir.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.forms import gqa_takes_bias
 from attnc.planning.kernels import reaches_fused_unfolded

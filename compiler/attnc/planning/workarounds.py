@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from attnc.meaning import masks
-from attnc.meaning.attention import Group
-from attnc.meaning.proofs import MaskFacts
+from attnc.ir import masks
+from attnc.ir.attention import Group
+from attnc.ir.proofs import MaskFacts
 from attnc.options import Form
 from attnc.planning.plan import Workaround
 from attnc.targets.kernels import WIDEST_FLASH_HEAD

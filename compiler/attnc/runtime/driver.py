@@ -14,8 +14,8 @@ from attnc.options import StrPath
 from attnc.runtime import binding
 from attnc.runtime.binding import Buffer, LoadedGraph
 from attnc.runtime.caches import FixedCaches, GrowingCaches, present_name
-from attnc.runtime.ledger import Ledger, rules_of
 from attnc.runtime.media import PIXELS, SAMPLES, checked_media
+from attnc.runtime.sequences import SequenceState, rules_of
 from attnc.runtime.session import Array, Floats, MediaInputs, Rows, chosen_length, chosen_provider
 
 
@@ -59,7 +59,7 @@ class Driver:
     @property
     def lengths(self) -> tuple[int, ...]:
         """How many tokens each row holds."""
-        return self._ledger.lengths
+        return self._sequences.lengths
 
     @property
     def caches(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Driver:
         `media` holds `pixel_values` with `pixel_position_ids`, `audio_embeds`, or all three, for
         this step's placeholder tokens in row order. A refused step changes nothing.
         """
-        step = self._ledger.checked(rows)
+        step = self._sequences.checked(rows)
         given = checked_media(media, step, self._contract["media"])
         counts = [len(row) for row in step]
         width = max(counts)
@@ -94,10 +94,10 @@ class Driver:
         present = self._caches.present(width)
         names = ["logits", *self._contract["scores"]]
 
-        self._ledger.begin(width)
+        self._sequences.begin(width)
         values = self._decoder.run(inputs, names, {present_name(n): b for n, b in present.items()})
         self._caches.keep(present, mask)
-        self._ledger.finish(step)
+        self._sequences.finish(step)
 
         self._outputs = dict(zip(names, map(binding.as_floats, values), strict=True))
         last = np.array(counts) - 1 if self._contract["logits"] == "all" else 0
@@ -116,7 +116,7 @@ class Driver:
 
         Refused if a ring has dropped keys that the next token needs, or if it would cut a block.
         """
-        self._ledger.rewind(length)
+        self._sequences.rewind(length)
         self._caches.cut(self.lengths)
 
     def reset(self, batch: int | None = None) -> None:
@@ -124,7 +124,7 @@ class Driver:
         self._start(len(self.lengths) if batch is None else batch)
 
     def _start(self, batch: int) -> None:
-        ledger = Ledger(self._rules, batch)
+        sequences = SequenceState(self._rules, batch)
         self._caches: FixedCaches | GrowingCaches
         if self._contract["fixed_buffers"]:
             self._caches = FixedCaches(
@@ -132,7 +132,7 @@ class Driver:
             )
         else:
             self._caches = GrowingCaches(self._contract, batch, self._provider)
-        self._ledger = ledger
+        self._sequences = sequences
         self._outputs = {}
 
     def _load(self, name: str, options: Any = None) -> LoadedGraph:

@@ -13,9 +13,9 @@ from attnc import manifest
 from attnc.diagnostics import error
 from attnc.options import StrPath
 from attnc.runtime.driver import require_weights
-from attnc.runtime.ledger import Ledger, Ring, Rules, rules_of
 from attnc.runtime.libraries import genai, reporting
 from attnc.runtime.media import PIXELS, SAMPLES, checked_media, marker_tokens, real_patches
+from attnc.runtime.sequences import Ring, Rules, SequenceState, rules_of
 from attnc.runtime.session import Floats, MediaInputs, Rows, chosen_length, chosen_provider
 from attnc.textfiles import read_json
 
@@ -75,7 +75,7 @@ class GenaiSession:
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        return self._ledger.lengths
+        return self._sequences.lengths
 
     @property
     def special_tokens(self) -> frozenset[int]:
@@ -84,11 +84,11 @@ class GenaiSession:
         return markers | self.stop | {self.pad}
 
     def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
-        step = self._ledger.checked(rows)
+        step = self._sequences.checked(rows)
         given = checked_media(media, step, self.contract["media"] if self.contract else None)
         self._check(step, given)
         width = max(map(len, step))
-        self._ledger.begin(width)
+        self._sequences.begin(width)
         self._failed = True  # genai counts the tokens before it runs them
         with reporting("the model refused the step"):
             generator = self.generator()
@@ -104,7 +104,7 @@ class GenaiSession:
             if len(step) == 1 and step[0][-1] == self.pad:
                 logits = self.output("logits")  # genai took the last token for padding
         self._failed = False
-        self._ledger.finish(step)
+        self._sequences.finish(step)
         return np.array(logits[:, -1], np.float32)
 
     def output(self, name: str) -> Floats:
@@ -119,8 +119,8 @@ class GenaiSession:
             return
         if len(self.lengths) > 1:
             raise error("onnxruntime-genai cannot rewind a batch", hint=_USE_THE_DRIVER)
-        # The ledger must refuse first: genai's own refusal comes after it has cut the sequence.
-        self._ledger.rewind(length)
+        # Refuse here first: genai's own refusal comes after it has cut the sequence.
+        self._sequences.rewind(length)
         failed, self._failed = self._failed, True
         with reporting("onnxruntime-genai refused the rewind", _USE_THE_DRIVER):
             self._generator.rewind_to(length)
@@ -147,7 +147,7 @@ class GenaiSession:
         return self._generator
 
     def _start(self, batch: int) -> None:
-        self._ledger = Ledger(self._rules, batch)
+        self._sequences = SequenceState(self._rules, batch)
         self._generator = None
         self._failed = False
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnc.meaning import masks
+from attnc.ir import masks
 from attnc.runtime.session import Array
 
 _OPERATORS: dict[str, np.ufunc] = {

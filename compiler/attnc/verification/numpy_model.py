@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnc.meaning import program as ops
-from attnc.meaning.attention import Group, Layer, Rotation
-from attnc.meaning.model import Model
-from attnc.meaning.program import Program, Tensor, Weight
+from attnc.ir import program as ops
+from attnc.ir.attention import Group, Layer, Rotation
+from attnc.ir.model import Model
+from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
 from attnc.runtime.session import Array, MediaInputs
 from attnc.verification import numpy_masks
@@ -116,6 +116,7 @@ class _Run:
                 for token, features in self.features.items():
                     merged[self.inputs["tokens"] == token] = features
                 return merged
+        raise NotImplementedError(tensor.op)
 
     def normalised(self, norm: ops.Norm, x: Array) -> Array:
         runs = x.reshape(len(x), -1, norm.per)
@@ -185,7 +186,7 @@ def _row_wise_tail(program: Program) -> set[Tensor]:
     """The tensors made after the last one that depends on which rows there are."""
     tail = set()
     for tensor in reversed(program.tensors):
-        if isinstance(tensor.op, ops.Attend | ops.WithMedia | ops.Input):
+        if tensor.op.mixes_rows:
             break
         tail.add(tensor)
     return tail

@@ -12,11 +12,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from attnc.diagnostics import error
-from attnc.meaning import masks
-from attnc.meaning import program as ops
-from attnc.meaning.attention import Layer
-from attnc.meaning.model import Checkpoint, Encoder, Model
-from attnc.meaning.program import Program, Tensor, Weight
+from attnc.ir import masks
+from attnc.ir import program as ops
+from attnc.ir.attention import Layer
+from attnc.ir.model import Checkpoint, Encoder, Model
+from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.session import Array
 
 _Node = TypeVar("_Node", bound=masks.Expression)

@@ -14,7 +14,7 @@ from attnc.emission.rope import Rope
 from attnc.emission.sharing import Shared
 from attnc.emission.step import Step
 from attnc.emission.tiles import Tiles
-from attnc.meaning.attention import Layer
+from attnc.ir.attention import Layer
 from attnc.planning.plan import GroupPlan
 
 

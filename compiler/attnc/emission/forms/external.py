@@ -10,12 +10,12 @@ from attnc.emission.buffers import Buffer, Cache
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Element, Value
 from attnc.emission.kernel import Attended
+from attnc.emission.kv_read import KVRead
 from attnc.emission.masks import Mask
 from attnc.emission.one_query import OneQuery
-from attnc.emission.reading import Reading
 from attnc.emission.sharing import Case, first_case, once, only_if
-from attnc.meaning import masks
-from attnc.meaning.attention import Layer
+from attnc.ir import masks
+from attnc.ir.attention import Layer
 from attnc.planning.plan import GroupPlan
 
 
@@ -53,7 +53,7 @@ class External(CacheForm):
         return first_case(self.b, cases)
 
     def _several(self, query: Value, cache: Cache) -> Attended:
-        return self._step_reading().attend(self.kernel(), query, cache.wide)
+        return self._step_reading().attend(self.kernel(), query, cache.ordered)
 
     def _both_ways(self, query: Value, cache: Cache) -> Value:
         b, group = self.b, self.group
@@ -74,11 +74,11 @@ class External(CacheForm):
             queries = b("Slice", self.step.positions(), first, stop, [1])
             view = self._buffer.part_view(queries, self._reach_back(first, low), high)
             if self._uses("causal_tiles"):
-                reading = Reading(None, view.nonpad, view.bounds)
+                reading = KVRead(None, view.nonpad, view.bounds)
             else:
-                reading = Reading.of(view, kernel, self.context.blocks, shared=False)
+                reading = KVRead.of(view, kernel, self.context.blocks, shared=False)
             own = b("Slice", query, first, stop, [2])
-            return reading.attend(kernel, own, cache.wide).result
+            return reading.attend(kernel, own, cache.ordered).result
 
         return self.context.tiles.run(tile, self.group.heads * self.group.head_dim)
 
@@ -90,7 +90,7 @@ class External(CacheForm):
         return self.b("Min", self.b("Sub", first, reach - 1), block_start)
 
     @once
-    def _step_reading(self) -> Reading:
+    def _step_reading(self) -> KVRead:
         """The mask of a whole step, left unbuilt in the steps that read another way."""
         b, unused = self.b, []
         if self._may_branch and self._decodes_apart:
@@ -99,7 +99,7 @@ class External(CacheForm):
             unused.append(self.context.tiles.needed())
         if not unused:
             return self._whole_step()
-        built: list[Reading] = []
+        built: list[KVRead] = []
 
         def build() -> list[tuple[Value, Element]]:
             built.append(reading := self._whole_step())
@@ -112,15 +112,13 @@ class External(CacheForm):
         needed = b("Not", b("Or", *unused) if len(unused) > 1 else unused[0])
         values = iter(only_if(b, needed, build))
         mask = Mask(next(values), None if self.planned.facts.sees_self else next(values))
-        return Reading(
-            mask, next(values), (next(values), next(values)) if built[0].bounds else None
-        )
+        return KVRead(mask, next(values), (next(values), next(values)) if built[0].bounds else None)
 
-    def _whole_step(self) -> Reading:
+    def _whole_step(self) -> KVRead:
         if self._uses("live_prefix") and not self._uses("ring"):
             first = self.b.const([0])
             low = self._reach_back(first, first)
             view = self._buffer.part_view(self.step.positions(), low, self.step.size)
         else:
             view = self._buffer.whole_view()
-        return Reading.of(view, self.kernel(), self.context.blocks)
+        return KVRead.of(view, self.kernel(), self.context.blocks)

@@ -6,7 +6,7 @@ from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Value
 from attnc.emission.masks import Grid, Layout, build_mask
 from attnc.emission.sharing import counting, once
-from attnc.meaning.attention import Layer
+from attnc.ir.attention import Layer
 from attnc.planning.forms import gqa_counts_pads, gqa_takes_bias
 from attnc.planning.plan import GroupPlan
 

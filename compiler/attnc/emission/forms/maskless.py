@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Value
-from attnc.meaning.attention import Layer
+from attnc.ir.attention import Layer
 from attnc.planning.plan import GroupPlan
 
 

@@ -11,7 +11,7 @@ from attnc.emission.single_node import NodeCase, operators_in
 from attnc.options import DTYPES
 from attnc.runtime.probing.cases import PROBES, Cases
 from attnc.runtime.probing.findings import Finding
-from attnc.runtime.probing.trial import Trial, attempt
+from attnc.runtime.probing.runner import ProbeResult, attempt
 from attnc.targets import kernels
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target
@@ -35,12 +35,12 @@ def probe_capabilities(target: Target) -> Iterator[Finding]:
 def _finding(label: str, name: str, target: Target) -> Finding:
     first, *others = PROBES[name](Cases(target.dtype))
     cases = [first, *(case for case in others if case.opset <= target.highest_opset)]
-    trials = (_trial(name, case, target) for case in cases)
-    trial = next((trial for trial in trials if trial.outcome != "right"), Trial("right"))
-    return Finding(label, target.expects(name), trial.outcome, trial.detail)
+    results = (_probe_case(name, case, target) for case in cases)
+    result = next((result for result in results if result.outcome != "right"), ProbeResult("right"))
+    return Finding(label, target.expects(name), result.outcome, result.detail)
 
 
-def _trial(name: str, case: NodeCase, target: Target) -> Trial:
+def _probe_case(name: str, case: NodeCase, target: Target) -> ProbeResult:
     # The lowest opset keeps an unrelated gap in a newer one out of the result.
     lowest = target.opset if name == "device_ops" else CAPABILITIES[name].opset
     opset = max(lowest, case.opset)
@@ -48,18 +48,22 @@ def _trial(name: str, case: NodeCase, target: Target) -> Trial:
         return _stays_fused(case, opset, target)
     options = {"enable_cuda_graph": "1"} if name == "graph_capture" else {}
     expanded = name == "window_attributes"
-    trial = attempt(case, opset, target.provider, provider_options=options, expanded=expanded)
-    if trial.outcome == "right" and name == "kernel_log" and not trial.kernels:
-        return Trial("error", "no kernel was logged")
-    if trial.outcome == "right" and name == "efficient_past":
-        return trial if kernels.EFFICIENT in trial.kernels else Trial("slow", "another kernel ran")
-    return trial
+    result = attempt(case, opset, target.provider, provider_options=options, expanded=expanded)
+    if result.outcome == "right" and name == "kernel_log" and not result.kernels:
+        return ProbeResult("error", "no kernel was logged")
+    if result.outcome == "right" and name == "efficient_past":
+        return (
+            result
+            if kernels.EFFICIENT in result.kernels
+            else ProbeResult("slow", "another kernel ran")
+        )
+    return result
 
 
-def _stays_fused(case: NodeCase, opset: int, target: Target) -> Trial:
+def _stays_fused(case: NodeCase, opset: int, target: Target) -> ProbeResult:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "optimised.onnx")
-        trial = attempt(case, opset, target.provider, save_optimised=file, expanded=True)
-        if trial.outcome != "right" or case.op in (operators := operators_in(file)):
-            return trial
-    return Trial("slow", f"expanded into {len(operators)} nodes")
+        result = attempt(case, opset, target.provider, save_optimised=file, expanded=True)
+        if result.outcome != "right" or case.op in (operators := operators_in(file)):
+            return result
+    return ProbeResult("slow", f"expanded into {len(operators)} nodes")

@@ -11,7 +11,7 @@ from attnc.emission.single_node import NodeCase, onnx_cases
 from attnc.options import SCORES, DType
 from attnc.runtime.probing import oracle
 from attnc.runtime.probing.findings import Finding
-from attnc.runtime.probing.trial import attempt
+from attnc.runtime.probing.runner import attempt
 from attnc.targets import kernels
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target
@@ -26,8 +26,8 @@ def run_conformance(target: Target) -> Iterator[Finding]:
     for name, case in onnx_cases().items():
         reason = why_it_fails(case, target)
         rounded = replace(case, atol=max(case.atol, _TWO_STEPS[_dtype(case)]))
-        trial = attempt(rounded, case.opset, target.provider, expanded=_expanded(case, target))
-        yield Finding(name, not reason, trial.outcome, trial.detail, reason)
+        result = attempt(rounded, case.opset, target.provider, expanded=_expanded(case, target))
+        yield Finding(name, not reason, result.outcome, result.detail, reason)
 
 
 def expected_failures(target: Target) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Evaluates a spec into the IR."""

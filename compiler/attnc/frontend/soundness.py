@@ -1,0 +1,103 @@
+"""What must hold of a whole model, which no single built-in can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+from attnc.diagnostics import AttncError, Span, error
+from attnc.ir import masks
+from attnc.ir.model import Model
+from attnc.ir.program import Attend, Input, Lookup, Tensor, Weight, WithMedia
+
+
+def problems(
+    model: Model, places: Mapping[Tensor, Span], spans: Mapping[str, Span], shrunk: bool
+) -> list[AttncError]:
+    """`places` says where each of the decoder's tensors was made, `spans` where each field is."""
+    found = [
+        next(_shapes(model), None),
+        next(_order(model, places, spans["decoder"]), None),
+        *_media(model, places, spans),
+        *_vocabulary(model, places),
+        *(() if shrunk else _token_ids(model, spans)),
+    ]
+    return [problem for problem in found if problem]
+
+
+def _shapes(model: Model) -> Iterator[AttncError]:
+    seen: dict[str, Weight] = {}
+    for weight in model.weights:
+        first = seen.setdefault(weight.name, weight)
+        if first is not weight:
+            yield error(
+                f"`{weight.name}` is used with the shapes {list(first.shape)} and "
+                f"{list(weight.shape)}",
+                weight.origin,
+                "if these are different tensors, give each its own name or `within` scope",
+                [f"the first use is at {first.origin}"],
+            )
+
+
+def _order(model: Model, places: Mapping[Tensor, Span], span: Span) -> Iterator[AttncError]:
+    steps = [(t.op.layer, t) for t in model.decoder.tensors if isinstance(t.op, Attend)]
+    attending = {layer for layer, _ in steps}
+    for layer in model.layers:
+        if layer not in attending:
+            hint = "call `attend` for every layer, and use its result"
+            yield error(f"layer {layer.index}'s attention does not reach the logits", span, hint)
+    for expected, (layer, tensor) in zip_longest(model.layers, steps):
+        if expected is None or layer.index < expected.index:
+            yield error(f"layer {layer.index} attends twice", places[tensor])
+        elif layer != expected:
+            message = f"layer {layer.index} attends before layer {expected.index}"
+            yield error(message, places[tensor])
+
+
+def _media(
+    model: Model, places: Mapping[Tensor, Span], spans: Mapping[str, Span]
+) -> Iterator[AttncError]:
+    if not model.media:
+        return
+    tensors = model.decoder.tensors
+    joins = [tensor for tensor in tensors if isinstance(tensor.op, WithMedia)]
+    if len(joins) != 1:
+        message = f"a decoder with media must use `with_media` once, not {len(joins)} times"
+        yield error(message, spans["media"], "apply it to the token embeddings")
+        return
+    (join,) = joins
+    early = any(tensor.op.states for tensor in tensors[: tensors.index(join)])
+    if early or any(t.op == Input("positions") for t in model.decoder.ancestors(join)):
+        message = "`with_media` must come before any `attend`, and before positions are added"
+        yield error(message, places[join])
+    for name, encoder in (("image", model.media.image), ("audio", model.media.audio)):
+        if encoder and (width := encoder.program.result.width) != join.width:
+            message = f"the {name} encoder gives width {width}, but embeddings have {join.width}"
+            yield error(message, spans["media"])
+
+
+def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
+    for tensor in model.decoder.tensors:
+        if not isinstance(tensor.op, Lookup) or tensor.inputs[0].op != Input("tokens"):
+            continue
+        if (table := tensor.op.table).shape[0] < model.vocab:
+            yield error(
+                f"the decoder gives {model.vocab} logits, but `{table.name}` has rows for only "
+                f"{table.shape[0]} tokens",
+                places[tensor],
+                "the decoder must end in a `linear` whose width is the vocabulary",
+            )
+            return
+
+
+def _token_ids(model: Model, spans: Mapping[str, Span]) -> Iterator[AttncError]:
+    uses = [(token, spans["stop_tokens"]) for token in model.stop_tokens]
+    if model.media:
+        uses += [(e.token, spans["media"]) for e in (model.media.image, model.media.audio) if e]
+    for group in model.groups:
+        for name, formula in (("mask", group.mask), ("bias", group.bias)):
+            runs = (b for b in masks.blocks_of(formula) if isinstance(b, masks.Runs))
+            uses += [(token, group.at(name)) for blocks in runs for token in blocks.tokens]
+    outside = {span: token for token, span in reversed(uses) if token >= model.vocab}
+    for span, token in outside.items():
+        yield error(f"token {token} is outside the vocabulary of {model.vocab}", span)

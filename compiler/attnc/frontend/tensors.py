@@ -1,0 +1,182 @@
+"""The built-ins that make tensors. Each checks its widths and adds one step to the program."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, get_args, get_type_hints
+
+from attnc.diagnostics import Span, error
+from attnc.frontend.calls import Call, Evaluation, Library
+from attnc.frontend.kinds import (
+    COUNT,
+    F32,
+    FLAG,
+    INDEX,
+    INDICES,
+    POSITIVE,
+    SMALLEST_F32,
+    TENSOR,
+    TEXT,
+    WEIGHT,
+    Given,
+    instance,
+    list_of,
+    optional,
+)
+from attnc.frontend.values import Builtin, Value, describe, is_number
+from attnc.ir import program as ops
+from attnc.ir.attention import Layer
+from attnc.ir.program import Tensor, Weight
+
+LIBRARY = Library()
+
+
+def elementwise(
+    evaluator: Evaluation, operator: Any, left: Given, right: Given, span: Span
+) -> Tensor:
+    if operator == "/" and is_number(right.value) and abs(right.value) < SMALLEST_F32:
+        raise error("this divides by zero", span)
+    a, b = (_operand(evaluator, given) for given in (left, right))
+    rows = max(t.width for t in (a, b) if not isinstance(t.op, ops.Constant))
+    if not {a.width, b.width} <= {1, rows}:
+        raise error(f"`{operator}` gets widths {a.width} and {b.width}, which differ", span)
+    return evaluator.tensor(ops.Elementwise(operator), (a, b), rows, span)
+
+
+def _operand(evaluator: Evaluation, given: Given) -> Tensor:
+    value = given.value
+    if isinstance(value, Tensor) and value.width:
+        return value
+    if isinstance(value, Weight) and len(value.shape) == 1:
+        return evaluator.tensor(ops.Constant(value), (), value.shape[0], given.span)
+    if is_number(value):
+        number = float(F32.take(given, "a tensor's operand"))
+        return evaluator.tensor(ops.Constant(number), (), 1, given.span)
+    raise error(
+        f"arithmetic on a tensor cannot use {describe(value)}",
+        given.span,
+        "it takes tensors, numbers, and weights of shape [1] or [width]",
+    )
+
+
+def _weight(call: Call, name: str, *shape: int) -> Weight:
+    full = call.evaluator.text(call.evaluator.context.qualify(name), call.span)
+    return Weight(full, shape, call.span, call.evaluator.origin or call.span)
+
+
+def _part(call: Call, part: str, *shape: int) -> Weight:
+    return _weight(call, f"{call.get('name', TEXT)}.{part}".removeprefix("."), *shape)
+
+
+def _make(call: Call, op: ops.Op, width: int, *inputs: Tensor) -> Tensor:
+    return call.evaluator.tensor(op, inputs, width, call.span)
+
+
+@LIBRARY.function("name", "shape")
+def weight(call: Call) -> Value:
+    shape = call.get("shape", list_of("a list of positive whole numbers", COUNT))
+    if not 1 <= len(shape) <= 4:
+        raise error(f"a weight has 1 to 4 axes, not {len(shape)}", call.at("shape"))
+    return _weight(call, call.get("name", TEXT), *shape)
+
+
+@LIBRARY.function("indices", "table")
+def lookup(call: Call) -> Value:
+    indices, table = call.get("indices", INDICES), call.get("table", WEIGHT)
+    if len(table.shape) < 2:
+        raise error("a table needs at least two axes, [rows, width]", call.at("table"))
+    row = Given(math.prod(table.shape[1:]), call.at("table"))
+    width = COUNT.take(row, "the width of a table's row")
+    return _make(call, ops.Lookup(table), width, indices)
+
+
+@LIBRARY.function("tokens")
+def positions(call: Call) -> Value:
+    if call.get("tokens", INDICES).op != ops.Input("tokens"):
+        raise error("`positions` takes the decoder's tokens", call.at("tokens"))
+    return call.evaluator.input("positions", 0, call.span)
+
+
+@LIBRARY.function("x", "name", "width", bias=False, transposed=False)
+def linear(call: Call) -> Value:
+    x, width = call.get("x", TENSOR), call.get("width", COUNT)
+    transposed = call.get("transposed", FLAG)
+    matrix = _part(call, "weight", *((x.width, width) if transposed else (width, x.width)))
+    bias = _part(call, "bias", width) if call.get("bias", FLAG) else None
+    return _make(call, ops.Linear(matrix, bias, transposed), width, x)
+
+
+@LIBRARY.function("x", name=None, eps=1e-6, per=None, offset=0)
+def rms_norm(call: Call) -> Value:
+    x = call.get("x", TENSOR)
+    per = call.get("per", optional(COUNT)) or x.width
+    if x.width % per:
+        raise error(f"`per` is {per}, which does not divide the width {x.width}", call.at("per"))
+    named = call.get("name", optional(TEXT)) is not None
+    eps, offset = float(call.get("eps", POSITIVE)), float(call.get("offset", F32))
+    if offset and not named:
+        raise error("`offset` is added to a weight, so it needs a `name`", call.at("offset"))
+    scale = _part(call, "weight", per) if named else None
+    return _make(call, ops.Norm("rms", scale, None, eps, per, offset), x.width, x)
+
+
+@LIBRARY.function("x", "name", eps=1e-5, bias=True)
+def layer_norm(call: Call) -> Value:
+    x, eps = call.get("x", TENSOR), float(call.get("eps", POSITIVE))
+    bias = _part(call, "bias", x.width) if call.get("bias", FLAG) else None
+    norm = ops.Norm("layer", _part(call, "weight", x.width), bias, eps, x.width, 0.0)
+    return _make(call, norm, x.width, x)
+
+
+def _activation(call: Call) -> Value:
+    x = call.get("x", TENSOR)
+    name: Any = call.name
+    return _make(call, ops.Activation(name), x.width, x)
+
+
+for _name in get_args(get_type_hints(ops.Activation)["name"]):
+    LIBRARY[_name] = Builtin(_name, ("x",), {}, _activation)
+
+
+@LIBRARY.function("x", "start", "width")
+def slice_(call: Call) -> Value:
+    x, start, width = call.get("x", TENSOR), call.get("start", INDEX), call.get("width", COUNT)
+    if start + width > x.width:
+        message = f"this slice ends at {start + width}, beyond the tensor's width of {x.width}"
+        raise error(message, call.span)
+    return x if width == x.width else _make(call, ops.Slice(start), width, x)
+
+
+@LIBRARY.function("x")
+def width(call: Call) -> Value:
+    return call.get("x", TENSOR).width
+
+
+@LIBRARY.function("layer", "query", key=None, value=None)
+def attend(call: Call) -> Value:
+    layer = call.get("layer", instance("one of the decoder's `layers`", Layer))
+    group = layer.group
+    heads = {"query": group.heads, "key": group.kv_heads, "value": group.kv_heads}
+    passed = [name for name in ("key", "value") if call.given[name].value is not None]
+    if layer.lender is not None and passed:
+        hint = "pass only `query` when `layer.borrows`, or take `borrow` out of `layers`"
+        raise error(f"layer {layer.index} borrows its cache, but gets its own", call.span, hint)
+    if layer.lender is None and len(passed) < 2:
+        message = f"layer {layer.index} owns a cache, so it needs `key` and `value`"
+        raise error(message, call.span)
+    inputs = []
+    for name in ("query", *passed):
+        inputs.append(tensor := call.get(name, TENSOR))
+        if tensor.width != heads[name] * group.head_dim:
+            raise error(
+                f"`{name}` has width {tensor.width}, but group `{group.name}` needs "
+                f"{heads[name] * group.head_dim}: {heads[name]} heads of {group.head_dim}",
+                call.at(name),
+            )
+    return _make(call, ops.Attend(layer), inputs[0].width, *inputs)
+
+
+@LIBRARY.function("x")
+def with_media(call: Call) -> Value:
+    x, trace = call.get("x", TENSOR), call.evaluator.trace
+    return _make(call, ops.WithMedia(), x.width, x) if trace and trace.takes_media else x

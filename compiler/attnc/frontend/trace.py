@@ -1,0 +1,30 @@
+"""The record of running a decoder or an encoder on symbolic inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from attnc.diagnostics import Span, error
+from attnc.frontend.kinds import TENSOR, Given
+from attnc.ir.program import Program, Tensor
+
+
+@dataclass
+class Trace:
+    """The tensors made so far, each with the place in a user's file that led to it."""
+
+    takes_media: bool = False
+    places: dict[Tensor, Span] = field(default_factory=dict)
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def program(self, result: Given, what: str) -> Program:
+        """Only what the result depends on."""
+        needed = {TENSOR.take(result, f"the result of {what}")}
+        tensors = []
+        for tensor in reversed(self.places):
+            if tensor in needed:
+                needed.update(tensor.inputs)
+                tensors.append(tensor)
+        if len(tensors) < len(needed):
+            raise error(f"{what} uses a tensor that does not come from its inputs", result.span)
+        return Program(tuple(reversed(tensors)))

@@ -1,0 +1,1 @@
+"""The intermediate representation: operations, masks and their proofs, and state."""

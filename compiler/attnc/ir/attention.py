@@ -1,0 +1,54 @@
+"""Attention groups, and the layers that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from attnc.diagnostics import Span
+from attnc.ir.masks import Predicate, Term
+from attnc.options import Scores
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """RoPE on a head's first `2 * len(frequencies)` elements.
+
+    Element i pairs with i + len(frequencies), or with its neighbour if `interleaved`. Cosines and
+    sines are multiplied by `scale`. `limit` is the longest sequence that the frequencies suit.
+    """
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+    interleaved: bool = False
+    limit: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One `attention` block. Scores are scaled, capped, biased, masked, then normalised."""
+
+    name: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    softcap: float | None
+    rope: Rotation | None
+    mask: Predicate
+    bias: Term | None
+    scores: Scores | None
+    span: Span  # of the block's name
+    spans: Mapping[str, Span] = field(repr=False)  # of the value of each field that was written
+
+    def at(self, name: str) -> Span:
+        return self.spans.get(name, self.span)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`lender` is the index of the earlier layer of this group whose cache it reads, if any."""
+
+    index: int
+    group: Group
+    lender: int | None = None

@@ -1,1 +1,0 @@
-"""Syntax trees to a checked model: attention groups, masks and a tensor program."""

@@ -1,0 +1,173 @@
+"""Runs a model folder through every scenario in the real runtime, and judges the logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from attnc.diagnostics import AttncError, error
+from attnc.manifest import Contract, Manifest
+from attnc.runtime.driver import Driver
+from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.libraries import has_cuda
+from attnc.runtime.session import Session
+from attnc.verification.comparison import Reference, Trace, compare, play
+from attnc.verification.prose import prose
+from attnc.verification.results import Outcome
+from attnc.verification.scenarios import Scenario, Subject, scenarios, subject_of
+from attnc.verification.tolerances import measured, tolerance
+
+LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
+_TOO_SMALL_FOR_THREADS = 32 << 20  # bytes of weights
+_QUANTISED_TAIL = 32  # a mean divergence needs more positions than a largest error does
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Settings of a verification that do not come from the model's manifest.
+
+    `windows` and `reserved` ids are the reference's. `tolerance` replaces the usual ones.
+    """
+
+    windows: tuple[int, ...] = ()
+    reserved: tuple[int, ...] = ()
+    long: int = LONG_PROMPT
+    tolerance: float | None = None
+
+
+def run_scenarios(
+    folder: Path,
+    described: Manifest,
+    reference: Reference,
+    settings: Settings,
+    provider: str | None,
+    tell: Callable[[str], None],
+) -> tuple[tuple[Outcome, ...], list[str]]:
+    """Each scenario's outcome, and notes on how it was run."""
+    contract = described["contract"]
+    notes: list[str] = []
+    provider = _provider(contract, provider, notes)
+    subject = _subject(described, settings)
+    small = sum(file.stat().st_size for file in folder.glob("*.data")) < _TOO_SMALL_FOR_THREADS
+    threads = 1 if small else None
+    played: dict[str, list[Trace]] = {}
+
+    def play_all(session: Session, chosen: Sequence[Scenario]) -> None:
+        for scenario in chosen:
+            tell(f"running: {scenario.name}")
+            try:
+                every = contract["logits"] == "all"
+                played[scenario.name] = play(session, scenario, all_logits=every)
+            except AttncError as refusal:
+                notes.append(_explained(scenario.name, refusal))
+
+    # One runtime at a time holds the weights, and then the reference.
+    in_genai: list[Scenario] = []
+    unloaded = []
+    if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
+        try:
+            session = GenaiSession(folder, provider=provider, threads=threads)
+        except AttncError as refusal:  # the driver can still say whether the graph is right
+            notes.append(_explained("loading", refusal))
+            unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
+        else:
+            if contract["quant"] != "none":
+                subject = replace(subject, corpus=prose(session))
+            in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
+            session.shorten(_room(in_genai, contract))
+            play_all(session, in_genai)
+            del session
+    elif contract["io"] == "genai":
+        notes.append("onnxruntime-genai is not installed, so its config was not tested.")
+    sent = {scenario.name for scenario in in_genai}
+    every_scenario = scenarios(subject)
+    if rest := [scenario for scenario in every_scenario if scenario.name not in sent]:
+        room = _room(rest, contract)
+        play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
+
+    tell("running the reference")
+    names = {scenario.name: scenario.name in sent for scenario in every_scenario}
+    outcomes = _judged(names, played, reference, contract)
+    if settings.tolerance is not None:
+        outcomes = tuple(replace(outcome, tolerance=settings.tolerance) for outcome in outcomes)
+    return (*unloaded, *outcomes, *_window_sizes(contract, settings, notes)), notes
+
+
+def _explained(scenario: str, refusal: AttncError) -> str:
+    problem = refusal.diagnostics[0]
+    parts = filter(None, [problem.message, *problem.notes, problem.hint])
+    return f"In `{scenario}`, {'; '.join(parts)}"
+
+
+def _window_sizes(contract: Contract, settings: Settings, notes: list[str]) -> Iterator[Outcome]:
+    """One key too many in a thousand can hide in the rounding of 16-bit or quantised weights."""
+    for window in settings.windows:
+        if window < contract["capacity"] and contract["windows"]:
+            nearest = min(contract["windows"], key=lambda own: abs(own - window))
+            if nearest != window:
+                notes.append(
+                    f"config.json has a window of {window}, and the model one of {nearest}."
+                )
+                yield Outcome("window size", "none", 0, abs(nearest - window), 0.0, 0.0)
+
+
+def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | None:
+    if contract["provider"] == "cpu" or (asked is None and has_cuda()):
+        return asked
+    if asked is not None and asked.strip().lower() != "cpu":
+        return asked
+    if contract["dtype"] == "bf16":
+        raise error(
+            "a bf16 model cannot be verified without a GPU: the CPU provider has no bf16 kernels",
+            hint="verify the same spec with `--dtype f16`, or run this on a GPU",
+        )
+    notes.append("This CUDA build ran on the CPU provider, so CUDA's kernels are not tested.")
+    return "cpu"
+
+
+def _subject(described: Manifest, settings: Settings) -> Subject:
+    subject = subject_of(described)
+    return replace(
+        subject,
+        windows=(*subject.windows, *settings.windows),
+        reserved=subject.reserved | {*settings.reserved},
+        long=settings.long,
+        tail=0 if described["contract"]["quant"] == "none" else _QUANTISED_TAIL,
+    )
+
+
+def _room(chosen: Sequence[Scenario], contract: Contract) -> int:
+    """Enough for the longest scenario: the whole capacity can be far more than a laptop has."""
+    longest = max(sum(max(map(len, step.rows)) for step in s.steps) for s in chosen)
+    return min(longest + -longest % 64, contract["capacity"])
+
+
+def _judged(
+    in_genai: Mapping[str, bool],
+    played: dict[str, list[Trace]],
+    reference: Reference,
+    contract: Contract,
+) -> tuple[Outcome, ...]:
+    comparisons = compare(played, reference)
+    outcomes = []
+    for name in in_genai:
+        outcome = Outcome(name, "genai" if in_genai[name] else "driver", 0, math.inf, 0.0, 0.0)
+        if (found := comparisons.get(name)) is not None:
+            if found.got.shape != found.want.shape:
+                raise error(
+                    f"the model gives {found.got.shape[1]} logits for a token, "
+                    f"and the reference {found.want.shape[1]}",
+                    hint="check that the folder was compiled from this checkpoint",
+                )
+            outcome = replace(
+                outcome,
+                positions=len(found.got),
+                error=measured(found, contract["quant"]),
+                tolerance=tolerance(found, contract["dtype"], contract["quant"]),
+                agreement=found.agreement,
+            )
+        outcomes.append(outcome)
+    return tuple(outcomes)
