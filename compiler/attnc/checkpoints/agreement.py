@@ -47,7 +47,7 @@ def disagreements(folder: Path, model: Model, capacity: int) -> list[Diagnostic]
 
 
 def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str, Span | None]]:
-    pairs = zip(ours.layers, theirs.layers, strict=False)  # the tensors tell a wrong count
+    pairs = zip(ours.attending, theirs.attending, strict=False)  # the tensors tell a wrong count
     firsts = {(mine.group, other.group): mine.index for mine, other in reversed([*pairs])}
     for (mine, other), index in sorted(firsts.items(), key=lambda item: item[1]):
         stated, expected = _fields(mine, capacity), _fields(other, capacity)

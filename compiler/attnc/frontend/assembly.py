@@ -15,12 +15,13 @@ from attnc.frontend.modules import File
 from attnc.frontend.soundness import problems
 from attnc.frontend.trace import Trace
 from attnc.frontend.values import Borrow, Decoder, Function
-from attnc.ir.attention import Group, Layer
+from attnc.ir.attention import Group, Layer, PlainLayer
 from attnc.ir.model import Checkpoint, Media, Model
 from attnc.options import Options
 
 _LAYERS = list_of(
-    "a list of attention groups", kind("a group", lambda v: isinstance(v, Group | Borrow))
+    "a list of attention groups and texts",
+    kind("a group or a text", lambda v: isinstance(v, Group | Borrow | str)),
 )
 _DECODER = kind("a decoder, or its `forward` function", lambda v: isinstance(v, Decoder | Function))
 
@@ -62,17 +63,20 @@ def read_model(
     return model, {name: span for name, span in fields.spans.items() if name == "positions"}
 
 
-def _layers(given: Given, what: str) -> tuple[Layer, ...]:
+def _layers(given: Given, what: str) -> tuple[Layer | PlainLayer, ...]:
     if isinstance(given.value, Group):
         hint = f"write `repeat({given.value.name}, n)` for n such layers"
         raise error(f"{what} must be a list of attention groups, not one", given.span, hint)
     items = _LAYERS.take(given, what)
     if not 1 <= len(items) <= limits.LAYERS:
         raise error(f"a model has 1 to {limits.LAYERS} layers, not {len(items)}", given.span)
-    layers: list[Layer] = []
+    layers: list[Layer | PlainLayer] = []
     owners: dict[Group, int] = {}
     named: dict[str, Group] = {}
     for index, item in enumerate(items):
+        if isinstance(item, str):
+            layers.append(PlainLayer(index, item))
+            continue
         group = item.group if isinstance(item, Borrow) else item
         if named.setdefault(group.name, group) is not group:
             note = f"the other is at {named[group.name].span}"

@@ -24,7 +24,7 @@ from attnc.frontend.values import (
     is_number,
     is_whole,
 )
-from attnc.ir.attention import Group, Layer
+from attnc.ir.attention import Group, Layer, PlainLayer
 from attnc.ir.program import Tensor, Weight
 from attnc.syntax import tree
 
@@ -51,6 +51,8 @@ _LIST_HINTS = {
     "+": "`+` joins two lists; put a single item in brackets",
     "*": "write `repeat(x, n)` or `cycle(xs, n)`",
 }
+
+_COMPARABLE = (bool, str, Group, Layer | PlainLayer)
 
 
 def binary(evaluator: Evaluation, operator: str, left: Given, right: Given, span: Span) -> Value:
@@ -110,7 +112,10 @@ def member(owner: Value, name: tree.Name) -> Value:
             "kv_heads": owner.group.kv_heads,
             "head_dim": owner.group.head_dim,
             "borrows": owner.lender is not None,
+            "attends": True,
         }
+    elif isinstance(owner, PlainLayer):
+        members = {"index": owner.index, "name": owner.name, "borrows": False, "attends": False}
     if name.text not in members:
         listed = f"it has {', '.join(list(members)[:12])}" if members else None
         hint = did_you_mean(name.text, members) or listed
@@ -148,8 +153,8 @@ def _equal(evaluator: Evaluation, left: Value, right: Value, span: Span) -> bool
             evaluator.spend(len(a), span)
             same = len(a) == len(b)
             pairs += zip(a, b, strict=False)
-        elif (is_number(a) and is_number(b)) or (
-            type(a) is type(b) and isinstance(a, bool | str | Group | Layer)
+        elif any(isinstance(a, kind) and isinstance(b, kind) for kind in _COMPARABLE) or (
+            is_number(a) and is_number(b)
         ):
             same = a == b
         else:

@@ -42,11 +42,11 @@ def _shapes(model: Model) -> Iterator[AttncError]:
 def _order(model: Model, places: Mapping[Tensor, Span], span: Span) -> Iterator[AttncError]:
     steps = [(t.op.layer, t) for t in model.decoder.tensors if isinstance(t.op, Attend)]
     attending = {layer for layer, _ in steps}
-    for layer in model.layers:
+    for layer in model.attending:
         if layer not in attending:
             hint = "call `attend` for every layer, and use its result"
             yield error(f"layer {layer.index}'s attention does not reach the logits", span, hint)
-    for expected, (layer, tensor) in zip_longest(model.layers, steps):
+    for expected, (layer, tensor) in zip_longest(model.attending, steps):
         if expected is None or layer.index < expected.index:
             yield error(f"layer {layer.index} attends twice", places[tensor])
         elif layer != expected:

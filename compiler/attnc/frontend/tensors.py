@@ -25,7 +25,7 @@ from attnc.frontend.kinds import (
 )
 from attnc.frontend.values import Builtin, Value, describe, is_number
 from attnc.ir import program as ops
-from attnc.ir.attention import Layer
+from attnc.ir.attention import Layer, PlainLayer
 from attnc.ir.program import Tensor, Weight
 
 LIBRARY = Library()
@@ -154,6 +154,10 @@ def width(call: Call) -> Value:
 
 @LIBRARY.function("layer", "query", key=None, value=None)
 def attend(call: Call) -> Value:
+    if isinstance(plain := call.given["layer"].value, PlainLayer):
+        message = f'layer {plain.index} is the text "{plain.name}", so it does not attend'
+        hint = "test `layer.attends` first, or put an attention group in its place in `layers`"
+        raise error(message, call.span, hint)
     layer = call.get("layer", instance("one of the decoder's `layers`", Layer))
     group = layer.group
     heads = {"query": group.heads, "key": group.kv_heads, "value": group.kv_heads}

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from attnc.frontend.modules import File
 from attnc.ir import masks
-from attnc.ir.attention import Group, Layer, Rotation
+from attnc.ir.attention import Group, Layer, PlainLayer, Rotation
 from attnc.ir.model import Encoder, Ignored, Media
 from attnc.ir.program import Tensor, Weight
 from attnc.syntax import tree
@@ -119,6 +119,7 @@ _DESCRIPTIONS: Mapping[type, str] = {
     Media: "media",
     Group: "an attention group",
     Layer: "a layer",
+    PlainLayer: "a layer that does not attend",
     Rotation: "a rotation",
     Weight: "a weight",
     masks.Runs: "blocks",

@@ -1,4 +1,4 @@
-"""Attention groups, and the layers that use them."""
+"""Attention groups, and a model's layers."""
 
 from __future__ import annotations
 
@@ -52,3 +52,15 @@ class Layer:
     index: int
     group: Group
     lender: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.group.name
+
+
+@dataclass(frozen=True)
+class PlainLayer:
+    """A layer that does not attend. `name` is the spec's word for its kind."""
+
+    index: int
+    name: str

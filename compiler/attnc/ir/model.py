@@ -9,7 +9,7 @@ from typing import Any
 
 from attnc.diagnostics import Diagnostic, Span
 from attnc.ir import masks
-from attnc.ir.attention import Group, Layer
+from attnc.ir.attention import Group, Layer, PlainLayer
 from attnc.ir.program import Program, Weight, weights_of
 from attnc.ir.state import State
 from attnc.options import FormRequest, Need
@@ -64,7 +64,7 @@ class Model:
     `stop_tokens` add to the checkpoint's, and stand in for them when there is no checkpoint.
     """
 
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer | PlainLayer, ...]
     decoder: Program
     media: Media | None
     positions: int | None
@@ -75,8 +75,13 @@ class Model:
     span: Span  # of the word `model`
 
     @property
+    def attending(self) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, Layer))
+
+    @property
     def groups(self) -> tuple[Group, ...]:
-        return tuple(dict.fromkeys(layer.group for layer in self.layers))
+        """Empty if no layer attends."""
+        return tuple(dict.fromkeys(layer.group for layer in self.attending))
 
     @property
     def vocab(self) -> int:

@@ -59,7 +59,8 @@ def _with_small_ids(model: Model) -> Model:
         g: replace(g, mask=_renumbered(g.mask, small), bias=g.bias and _renumbered(g.bias, small))
         for g in model.groups
     }
-    layers = tuple(replace(layer, group=groups[layer.group]) for layer in model.layers)
+    attending = {old.index: replace(old, group=groups[old.group]) for old in model.attending}
+    layers = tuple(attending.get(layer.index, layer) for layer in model.layers)
 
     def moved(encoder: Encoder) -> Encoder:
         return replace(encoder, token=small[encoder.token])
@@ -70,7 +71,7 @@ def _with_small_ids(model: Model) -> Model:
         audio=model.media.audio and moved(model.media.audio),
     )
     stop_tokens = tuple(small[token] for token in model.stop_tokens)
-    decoder = _with_layers(model.decoder, layers)
+    decoder = _with_layers(model.decoder, attending)
     return replace(model, layers=layers, decoder=decoder, media=media, stop_tokens=stop_tokens)
 
 
@@ -83,7 +84,7 @@ def _renumbered(node: _Node, small: Mapping[int, int]) -> _Node:
     return replace(node, **changes)
 
 
-def _with_layers(program: Program, layers: tuple[Layer, ...]) -> Program:
+def _with_layers(program: Program, layers: Mapping[int, Layer]) -> Program:
     copies: dict[Tensor, Tensor] = {}
     for tensor in program.tensors:
         op = tensor.op
