@@ -1,0 +1,175 @@
+"""A plan as data, as a short summary, and as the full text of `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from attnc.ir.picture import picture
+from attnc.planning.plan import Decision, GroupPlan, Plan
+
+
+def as_data(plan: Plan) -> dict[str, Any]:
+    """JSON data that depends on the spec's meaning, not on its path or layout."""
+    target = plan.target
+    return {
+        "target": {
+            "name": target.name,
+            "provider": target.provider,
+            "ort": str(target.ort),
+            "genai": str(target.genai),
+            "opset": target.opset,
+            "dtype": target.dtype,
+            "quant": target.quant,
+        },
+        "features": dict(plan.spec.features),
+        "capacity": plan.capacity,
+        "io": plan.io,
+        "logits": plan.logits,
+        "cache_bytes": sum(plan.cache_bytes(planned) for planned in plan.groups),
+        "weight_bytes": plan.storage.bytes,
+        "groups": [_group_data(plan, planned) for planned in plan.groups],
+        "decisions": _decision_data(plan.decisions),
+        "abilities": {
+            need: {"available": why is None, "reason": why} for need, why in plan.abilities.items()
+        },
+        "relies_on": list(plan.relies_on),
+        "limits": list(plan.limits),
+        "warnings": [warning.message for warning in plan.warnings],
+    }
+
+
+def summary(plan: Plan) -> str:
+    lines = _heading(plan)
+    width = max(len(planned.group.name) for planned in plan.groups)
+    for planned in plan.groups:
+        lines.append(
+            f"  {planned.group.name:<{width}}  {_count(len(planned.layers), 'layer')}, "
+            f"{planned.form}, {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
+        )
+        if plan.target.provider == "cuda":
+            kernels = (f"{phase} {p.kernel}" for phase, p in planned.kernels.items())
+            lines.append(f"  {'':<{width}}  predicted: {', '.join(kernels)}")
+        lines += [f"  {'':<{width}}  {text}" for text in _workarounds(planned)]
+    return "\n".join([*lines, *_totals(plan)])
+
+
+def explanation(plan: Plan) -> str:
+    lines = [*_heading(plan), *_totals(plan), *_decisions(plan.decisions)]
+    lines += [f"  no {need}: {why}" for need, why in plan.abilities.items() if why]
+    for name, on in plan.spec.features.items():
+        lines.append(f"  feature {name}: {'on' if on else 'off'}")
+    for planned in plan.groups:
+        lines += ["", *_explain_group(plan, planned)]
+    return "\n".join([*lines, "", "known limits", *(f"  - {limit}" for limit in plan.limits)])
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.{2 if unit == 'GiB' else 1}f} {unit}"
+    return f"{count} B"
+
+
+def _group_data(plan: Plan, planned: GroupPlan) -> dict[str, Any]:
+    group, facts = planned.group, planned.facts
+    return {
+        "name": group.name,
+        "layers": [layer.index for layer in planned.layers],
+        "borrowers": [layer.index for layer in planned.layers if layer.lender is not None],
+        "heads": group.heads,
+        "kv_heads": group.kv_heads,
+        "head_dim": group.head_dim,
+        "mask": {"causal": facts.causal, "reach": facts.reach, "looks_ahead": facts.looks_ahead},
+        "form": planned.form,
+        "reason": planned.reason,
+        "rejected": dict(planned.rejected),
+        "slots": planned.slots,
+        "cache_bytes": plan.cache_bytes(planned),
+        "decisions": _decision_data(planned.decisions),
+        "workarounds": [asdict(workaround) for workaround in planned.workarounds],
+        "kernels": {phase: asdict(expected) for phase, expected in planned.kernels.items()},
+    }
+
+
+def _decision_data(decisions: Iterable[Decision]) -> dict[str, Any]:
+    return {d.name: {"on": d.on, "reason": d.reason} for d in decisions}
+
+
+def _heading(plan: Plan) -> list[str]:
+    target = plan.target
+    precision = target.dtype if target.quant == "none" else f"{target.dtype} with {target.quant}"
+    driver = f"genai {target.genai}" if plan.io == "genai" else "explicit inputs"
+    return [
+        f"{plan.spec.path.name}, target {target.name}: {target.provider}, {precision}, "
+        f"ORT {target.ort}, opset {target.opset}, {driver}"
+    ]
+
+
+def _totals(plan: Plan) -> Iterator[str]:
+    cache = sum(plan.cache_bytes(planned) for planned in plan.groups)
+    full = sum(plan.cache_bytes(planned, plan.capacity) for planned in plan.groups)
+    saving = f" ({size(full)} with full-length buffers)" if cache < full else ""
+    yield f"  cache: {size(cache)} for each sequence of {plan.capacity} tokens{saving}"
+    yield f"  weights: {size(plan.storage.bytes)}"
+    operators = {
+        "gqa": "GroupQueryAttention",
+        "matmul_nbits": "MatMulNBits",
+        "gather_quantized": "GatherBlockQuantized",
+    }
+    if contrib := [op for name, op in operators.items() if name in plan.relies_on]:
+        yield f"  contrib operators: {', '.join(contrib)}"
+    yield "  " + ", ".join(f"{n}: {'no' if why else 'yes'}" for n, why in plan.abilities.items())
+
+
+def _explain_group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
+    group, facts = planned.group, planned.facts
+    yield (
+        f"attention {group.name}: {_count(group.heads, 'head')} over "
+        f"{_count(group.kv_heads, 'KV head')} of {group.head_dim}"
+    )
+    yield f"  layers: {ranges([layer.index for layer in planned.layers])}"
+    if borrowers := [layer.index for layer in planned.layers if layer.lender is not None]:
+        yield f"  borrowing a cache: {ranges(borrowers)}"
+    yield f"  form: {planned.form} ({planned.reason})"
+    yield from (f"    not {form}: {why}" for form, why in planned.rejected.items())
+    yield f"  cache: {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
+    for phase, expected in planned.kernels.items():
+        label = "predicted " if plan.target.provider == "cuda" else ""
+        yield f"  {label}{phase} kernel: {expected.kernel} ({expected.reason})"
+    yield from (f"  {text}" for text in _workarounds(planned))
+    yield from _decisions(planned.decisions)
+    kind = "causal" if facts.causal else f"reaches back {_count(facts.reach, 'key')}"
+    ahead = ", looks ahead inside blocks" if facts.looks_ahead else ""
+    yield f"  mask: {kind}{ahead}{', with a bias' if group.bias else ''}"
+    yield from (f"    {line}" for line in picture(group.mask, facts.reach, plan.capacity))
+
+
+def _workarounds(planned: GroupPlan) -> Iterator[str]:
+    for workaround in planned.workarounds:
+        until = (
+            f"until ORT {workaround.retired_in}" if workaround.retired_in else "on every release"
+        )
+        yield f"workaround for `{workaround.capability}`, {until}: {workaround.description}"
+
+
+def _decisions(decisions: Iterable[Decision]) -> Iterator[str]:
+    return (f"  {'on ' if d.on else 'off'} {d.name}: {d.reason}" for d in decisions)
+
+
+def _buffer(planned: GroupPlan) -> str:
+    if planned.form == "internal":
+        return f"grows to {planned.slots} slots"
+    return f"{'ring of ' if planned.uses('ring') else ''}{planned.slots} slots"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(indices: Sequence[int]) -> str:
+    present = set(indices)
+    starts = [i for i in indices if i - 1 not in present]
+    ends = [i for i in indices if i + 1 not in present]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

@@ -1,0 +1,1 @@
+"""Rewrites a planned model into the operations that are emitted. One pass to a file."""

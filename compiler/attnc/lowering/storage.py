@@ -1,0 +1,300 @@
+"""How a model's weights lie in the data file.
+
+Nothing here depends on the form, the pin or the capacity, so changing those keeps the file.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from attnc.diagnostics import error
+from attnc.ir.model import Model
+from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
+from attnc.options import DTYPE_BYTES, DType, Provider
+from attnc.planning.quantisation import choose_packings, heads_of, matrix_of
+from attnc.targets.target import Target
+
+DATA_FILE = "model.onnx.data"
+
+
+@dataclass(frozen=True)
+class Blob:
+    """One run of bytes in the data file."""
+
+    name: str
+    element: DType | Literal["u8"]
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * (1 if self.element == "u8" else DTYPE_BYTES[self.element])
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint tensor seen as `rows` rows. Without a weight, the rows are zeros."""
+
+    weight: Weight | None
+    rows: int
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The parts' rows, one part after another, plus `offset`. A vector's rows are numbers."""
+
+    blob: Blob
+    parts: tuple[Part, ...]
+    offset: float = 0.0
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return (self.blob,)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Rows in blocks of `block` numbers, each with a scale, and a zero point unless symmetric.
+
+    `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
+    With `column_stats`, which is a centre and a spread for each column, a weight is stored as
+    `(weight - centre) / spread`. A `residue` holds what the codes leave out of that.
+    """
+
+    codes: Blob
+    scales: Blob
+    zeros: Blob | None
+    parts: tuple[Part, ...]
+    columns: int
+    bits: int
+    block: int
+    norm: Norm | None
+    column_stats: tuple[Blob, Blob] | None
+    residue: Quantised | None = None
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        own = filter(None, (self.codes, self.scales, self.zeros, *(self.column_stats or ())))
+        return (*own, *(self.residue.blobs if self.residue else ()))
+
+
+Stored = Dense | Quantised
+
+
+@dataclass(frozen=True)
+class Product:
+    """One matrix product, whose columns are the results of `members` side by side."""
+
+    matrix: Stored
+    bias: Dense | None
+    members: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """`items` are in the data file's order. The mappings say which of them each use reads."""
+
+    provider: Provider
+    dtype: DType
+    items: tuple[Stored, ...] = field(repr=False)
+    products: Mapping[Tensor, Product] = field(repr=False)
+    tables: Mapping[Tensor, Stored] = field(repr=False)
+    vectors: Mapping[tuple[Weight, str, float], Dense] = field(repr=False)
+    relies_on: tuple[str, ...]
+
+    @property
+    def fused(self) -> bool:
+        return any(len(product.members) > 1 for product in self.products.values())
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        if "matmul_nbits" not in self.relies_on:
+            return ()
+        return (
+            "On the CPU, MatMulNBits gives wrong results unless ORT makes its scales constant. Do "
+            "not disable the ConstantFolding optimiser by name, and do not run a CUDA build on "
+            "the CPU at the optimisation level ORT_ENABLE_BASIC.",
+        )
+
+    @cached_property
+    def offsets(self) -> Mapping[str, int]:
+        """Where each blob starts. Large ones start a page, so that a runtime can map them."""
+        offsets, end = {}, 0
+        for blob in (blob for item in self.items for blob in item.blobs):
+            offsets[blob.name] = end + -end % (4096 if blob.bytes >= 1 << 18 else 64)
+            end = offsets[blob.name] + blob.bytes
+        return offsets
+
+    @property
+    def bytes(self) -> int:
+        last = [blob for item in self.items[-1:] for blob in item.blobs][-1:]
+        return sum(self.offsets[blob.name] + blob.bytes for blob in last)
+
+
+def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
+    """Every matrix is stored as [out, in], so a tied table serves its lookup and its head."""
+    tensors = list(dict.fromkeys(t for program in model.programs for t in program.tensors))
+    layout = _Layout(model, target)
+    users: dict[tuple[Weight, bool], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if weight := matrix_of(tensor):
+            users[weight, isinstance(tensor.op, Linear) and tensor.op.transposed].append(tensor)
+
+    # Fusing spares a kernel launch, or a quantisation of the input. A dense CPU product has
+    # neither, and gains only where Q, K and V go on to be split into heads together.
+    always_pays = target.provider == "cuda" or target.quant != "none"
+    attends = (t.inputs for t in tensors if isinstance(t.op, Attend))
+    attended = {t for inputs in attends if all(map(matrix_of, inputs)) for t in inputs}
+    together: dict[object, list[Tensor]] = defaultdict(list)
+    for (weight, _), sharing in users.items():
+        first = sharing[0]
+        if len(sharing) > 1 or isinstance(first.op, Lookup):
+            layout.share(sharing)
+        else:
+            pays = fuse and (always_pays or first in attended)
+            key = (first.inputs[0], first.in_f32, layout.packings.get(weight)) if pays else first
+            together[key].append(first)
+    for members in together.values():
+        layout.fuse(members)
+    for weight, element, offset in _vector_uses(tensors, target.dtype):
+        layout.vector(weight, element, offset)
+
+    return Storage(
+        target.provider,
+        target.dtype,
+        tuple(layout.items.values()),
+        layout.products,
+        layout.tables,
+        layout.vectors,
+        _capabilities(layout, target),
+    )
+
+
+class _Layout:
+    """Collects what is stored, each item under a name of its own."""
+
+    def __init__(self, model: Model, target: Target) -> None:
+        self.dtype = target.dtype
+        self.packings = choose_packings(model, target)
+        self.heads = heads_of(model)
+        self.items: dict[str, Stored] = {}
+        self.products: dict[Tensor, Product] = {}
+        self.tables: dict[Tensor, Stored] = {}
+        self.vectors: dict[tuple[Weight, str, float], Dense] = {}
+
+    def share(self, users: Sequence[Tensor]) -> None:
+        """Store once a matrix that several linears and lookups read."""
+        linears = [t for t in users if isinstance(t.op, Linear)]
+        matrix = self._matrix(
+            (linears or users)[:1], bool(linears) and all(t.in_f32 for t in users)
+        )
+        for tensor in users:
+            if isinstance(tensor.op, Linear):
+                self.products[tensor] = Product(matrix, self._bias([tensor]), (tensor,))
+            else:
+                self.tables[tensor] = matrix
+
+    def fuse(self, members: Sequence[Tensor]) -> None:
+        matrix = self._matrix(members, members[0].in_f32)
+        product = Product(matrix, self._bias(members), tuple(members))
+        self.products.update(dict.fromkeys(members, product))
+
+    def vector(self, weight: Weight, element: DType, offset: float) -> None:
+        if (weight, element, offset) not in self.vectors:
+            parts = (Part(weight, math.prod(weight.shape)),)
+            self.vectors[weight, element, offset] = self._dense(parts, element, (), offset)
+
+    def _bias(self, members: Sequence[Tensor]) -> Dense | None:
+        parts = tuple(Part(t.op.bias, t.width) for t in members if isinstance(t.op, Linear))
+        if not any(part.weight for part in parts):
+            return None
+        return self._dense(parts, "f32" if members[0].in_f32 else self.dtype, ())
+
+    def _matrix(self, members: Sequence[Tensor], in_f32: bool) -> Stored:
+        first = members[0]
+        weight = matrix_of(first)
+        assert weight
+        if isinstance(first.op, Linear):
+            linears = [(t.op, t.width) for t in members if isinstance(t.op, Linear)]
+            parts = tuple(Part(op.weight, width, op.transposed) for op, width in linears)
+        else:
+            parts = (Part(weight, weight.shape[0]),)
+        columns = math.prod(weight.shape) // parts[0].rows
+        if not (packing := self.packings.get(weight)):
+            return self._dense(parts, "f32" if in_f32 else self.dtype, (columns,))
+
+        name, bits, block = self._name(parts), packing.bits, packing.block
+        rows, blocks = sum(part.rows for part in parts), -(-columns // block)
+        centre, spread = (Blob(f"{name}:{of}", "f32", (1, columns)) for of in ("centre", "spread"))
+        zeros = Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8)))
+        source = first.inputs[0].op
+        matrix = Quantised(
+            Blob(f"{name}:codes", "u8", (rows, blocks, block * bits // 8)),
+            Blob(f"{name}:scales", "bf16" if self.dtype == "bf16" else "f16", (rows, blocks)),
+            None if packing.symmetric else zeros,
+            parts,
+            columns,
+            bits,
+            block,
+            source if isinstance(source, Norm) and source.weight else None,
+            (centre, spread) if any(part.weight in self.heads for part in parts) else None,
+        )
+        if packing.residue:
+            codes, scales = (replace(b, name=f"{b.name}:residue") for b in matrix.blobs[:2])
+            residue = replace(matrix, codes=codes, scales=scales, column_stats=None)
+            matrix = replace(matrix, residue=residue)
+        self.items[name] = matrix
+        return matrix
+
+    def _dense(
+        self, parts: tuple[Part, ...], element: DType, row: tuple[int, ...], offset: float = 0.0
+    ) -> Dense:
+        blob = Blob(self._name(parts), element, (sum(part.rows for part in parts), *row))
+        dense = self.items[blob.name] = Dense(blob, parts, offset)
+        return dense
+
+    def _name(self, parts: Sequence[Part]) -> str:
+        """`a.q.weight` and `a.k.weight` together are `a.q+k.weight`."""
+        paths = [part.weight.name.split(".") for part in parts if part.weight]
+        if len({len(path) for path in paths}) == 1:
+            name = ".".join("+".join(dict.fromkeys(words)) for words in zip(*paths, strict=True))
+        else:
+            name = "+".join(".".join(path) for path in paths)
+        while name in self.items:
+            name += "'"
+        return name
+
+
+def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weight, DType, float]]:
+    for tensor in tensors:
+        if isinstance(tensor.op, Norm):
+            if tensor.op.weight:
+                yield tensor.op.weight, "f32", tensor.op.offset
+            if tensor.op.bias:
+                yield tensor.op.bias, "f32", 0.0
+        for operand in tensor.inputs:
+            if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
+                yield operand.op.value, "f32" if tensor.in_f32 else dtype, 0.0
+
+
+def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:
+    products = [product.matrix for product in layout.products.values()]
+    residues = [matrix.residue for matrix in products if isinstance(matrix, Quantised)]
+    matrices: dict[str, Sequence[Stored | None]] = {
+        "matmul_nbits": products,
+        "gather_quantized": [*layout.tables.values(), *residues],
+    }
+    needed = [name for name, of in matrices.items() if any(isinstance(m, Quantised) for m in of)]
+    for name in needed:
+        if not target.supports(name):
+            release = target.first_with(name)
+            raise error(
+                f"the weights cannot be quantised: {target.lack(name)}",
+                hint=f"{f'pin `--ort {release}`, or ' if release else ''}use `--quant none`",
+            )
+    return tuple(needed)
