@@ -3,9 +3,9 @@
 import pytest
 
 import attnc
+from attnc.backends import kernels
 from attnc.frontend.load import load
 from attnc.runtime.libraries import has_cuda, onnxruntime
-from attnc.targets import kernels
 from attnc.targets.target import bare_release
 from tests.releases.jobs import load_for_capture
 from tests.support.parity import assert_parity, numpy_reference

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import attnc
 from attnc.checkpoints import tensors
-from attnc.planning.storage import Quantised
+from attnc.lowering.storage import Quantised
 from tests.support.masked import Masked, largest_error, text
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.rounding import rounding_copy

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from attnc.frontend.load import load
-from attnc.planning.storage import Quantised, plan_storage
+from attnc.lowering.storage import Quantised, plan_storage
 from attnc.resources import SPECS
 
 

@@ -5,7 +5,8 @@ import functools
 import pytest
 
 import attnc
-from attnc.planning.tuning import NAMES, TILE
+from attnc.lowering.pipeline import NAMES
+from attnc.lowering.prefill import TILE
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.masked import BLOCK, Masked, largest_error, text
 from tests.support.parity import assert_parity

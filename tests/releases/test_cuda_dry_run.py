@@ -4,8 +4,8 @@ import pytest
 
 import attnc
 from attnc import manifest
+from attnc.backends import kernels
 from attnc.emission.guard import WITNESSES
-from attnc.targets import kernels
 from attnc.targets.target import bare_release
 from tests.releases import jobs
 from tests.releases.installed import (

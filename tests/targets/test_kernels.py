@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from attnc.targets.kernels import Call, predict, predict_gqa
+from attnc.backends.cuda_kernels import predict_gqa
+from attnc.backends.kernels import Call
+from attnc.backends.registry import BACKENDS
 from attnc.targets.target import bare_release
 
 MASKLESS = Call(16, 4, 128, False, False, True, False, True, False, False)
@@ -35,7 +37,7 @@ def cuda(ort, dtype="f16"):
     ],
 )
 def test_attention(target, changes, kernel, reason):
-    found = predict(target, replace(MASKLESS, **changes))
+    found = BACKENDS[target.provider].predict(target, replace(MASKLESS, **changes))
     assert found.kernel == kernel and reason in found.reason
 
 

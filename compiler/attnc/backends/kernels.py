@@ -1,22 +1,13 @@
-"""Which kernel ORT is expected to choose for an attention node, and why.
-
-The rules follow the order in which ORT's CUDA provider tries its kernels, as read in its source.
-They assume a GPU of SM 80 or later.
-"""
+"""The attention kernels of ONNX Runtime, and what decides between them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from attnc.targets.target import Target
-
 CPU, CUDNN, FLASH, EFFICIENT, UNFUSED = "cpu", "cuDNN", "Flash", "memory-efficient", "unfused"
 XQA = "XQA"
 
-# A masked node reaches the memory-efficient kernel at multiples of 4, and its aligned variant at 8.
-KEY_ALIGNMENT = 8
 WIDEST_FLASH_HEAD = 256
-_WIDEST_EFFICIENT_HEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -39,60 +30,3 @@ class Call:
 class Prediction:
     kernel: str
     reason: str
-
-
-_ON_CPU = Prediction(CPU, "the cpu provider has one kernel")
-
-
-def predict(target: Target, call: Call) -> Prediction:
-    """The kernel for a standard Attention node."""
-    if target.provider == "cpu":
-        return _ON_CPU
-    if call.scores:
-        return Prediction(UNFUSED, "the scores are an output")
-    no_flash = _against_flash(target, call)
-    if no_flash:
-        no_efficient = _against_efficient(target, call)
-        reasons = " and ".join(dict.fromkeys(no_flash + no_efficient))
-        return Prediction(UNFUSED if no_efficient else EFFICIENT, reasons)
-    one_query_in_place = call.single_query and call.nonpad and not call.past
-    if one_query_in_place and not call.softcap and target.supports("cudnn_decode"):
-        return Prediction(CUDNN, "one query and no bias; Flash on GPUs before SM 90")
-    return Prediction(FLASH, f"no bias, {target.dtype}, and head_dim is {call.head_dim}")
-
-
-def predict_gqa(target: Target, call: Call) -> Prediction:
-    """The kernel for a contrib GroupQueryAttention node. `call.mask` is its bias."""
-    if target.provider == "cpu":
-        return _ON_CPU
-    if call.mask:
-        return Prediction(UNFUSED, "a bias is present")
-    if call.single_query and not call.softcap:
-        usual = call.head_dim in (64, 128, 256) and call.heads // call.kv_heads in (1, 2, 4, 8, 16)
-        if usual or (call.head_dim == 512 and target.supports("gqa_large_head_decode")):
-            return Prediction(XQA, "one query, no bias and no softcap")
-    if call.head_dim > WIDEST_FLASH_HEAD:
-        return Prediction(EFFICIENT, f"head_dim is {call.head_dim}")
-    return Prediction(FLASH, "no bias; later releases may prefer cuDNN from SM 90")
-
-
-def _against_flash(target: Target, call: Call) -> list[str]:
-    reasons = {
-        "a bias is present": call.mask,
-        f"head_dim is {call.head_dim}": call.head_dim > WIDEST_FLASH_HEAD,
-        "head_dim is not a multiple of 8": call.head_dim % 8 != 0,
-        "the dtype is f32": target.dtype == "f32",
-    }
-    return [reason for reason, applies in reasons.items() if applies]
-
-
-def _against_efficient(target: Target, call: Call) -> list[str]:
-    reasons = {
-        f"head_dim is {call.head_dim}": call.head_dim > _WIDEST_EFFICIENT_HEAD,
-        "head_dim is not a multiple of 8": call.head_dim % 8 != 0,
-        "heads share keys": target.dtype == "f32" and call.heads != call.kv_heads,
-        "the key length is not aligned": call.mask and not call.aligned,
-        f"ORT {target.ort} has no memory-efficient kernel with a past": call.past
-        and not target.supports("efficient_past"),
-    }
-    return [reason for reason, applies in reasons.items() if applies]

@@ -16,7 +16,7 @@ from attnc.checkpoints.quantise import Floats, column_statistics, quantise, symm
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
-from attnc.planning.storage import Blob, Dense, Part, Quantised, Storage
+from attnc.lowering.storage import Blob, Dense, Part, Quantised, Storage
 
 # What to append to which blobs.
 _Pieces = dict[Blob, NDArray[Any]]

@@ -18,7 +18,7 @@ from attnc.checkpoints.shards import FLOATS, Entry, read_entries
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
 from attnc.ir.model import Model
 from attnc.ir.program import Linear, Lookup, Weight
-from attnc.planning.storage import Part
+from attnc.lowering.storage import Part
 
 BLOCK_ELEMENTS = 1 << 18
 _MOST_REPORTED = 6

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+from attnc.emission import report
 from attnc.frontend.load import load
+from attnc.lowering.pipeline import make_plan
+from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names
-from attnc.planning import report
-from attnc.planning.plan import Plan
-from attnc.planning.planner import make_plan
 
 
 def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:

@@ -17,8 +17,8 @@ from attnc.diagnostics import error
 from attnc.frontend.load import load
 from attnc.ir import masks
 from attnc.ir.model import Checkpoint, Model
+from attnc.lowering.pipeline import make_plan
 from attnc.options import Options, StrPath, check_names, choose
-from attnc.planning.planner import make_plan
 from attnc.runtime.driver import require_weights
 from attnc.runtime.libraries import onnxruntime
 from attnc.verification import transformers_model

@@ -10,7 +10,6 @@ from attnc.emission.masks import Grid
 from attnc.emission.sharing import Shared, counting, once, require_zero
 from attnc.emission.step import Step
 from attnc.ir.attention import Group
-from attnc.targets.kernels import KEY_ALIGNMENT
 
 Bounds = tuple[Value, Value]
 
@@ -174,11 +173,12 @@ class RingBuffer(Buffer):
     def _old_count(self) -> Value:
         b, step = self.b, self.step
         several = b("Min", b("Sub", step.size, 1), 1)
-        if not step.cuda:
+        if not step.separate_device:
             return b("Mul", b("Min", self.slots(), b("ReduceMax", step.start)), several)
-        # CUDA's shapes may not depend on data. The rows that align the length are out of reach.
+        # Shapes may not depend on a device's data. The rows that align the length are out of reach.
         count = b("Mul", self.slots(), several)
-        return b("Add", count, b("Mod", b("Sub", b("Neg", count), step.size), KEY_ALIGNMENT))
+        alignment = step.plan.backend.key_alignment
+        return b("Add", count, b("Mod", b("Sub", b("Neg", count), step.size), alignment))
 
     @once
     def _origin(self) -> Value:
@@ -198,7 +198,7 @@ class RingBuffer(Buffer):
     @once
     def _first_written(self) -> Value:
         b, step = self.b, self.step
-        reach = max(p.facts.reach for p in step.plan.groups if p.uses("ring"))
+        reach = max(p.facts.reach for p in step.plan.groups if p.update == "ring")
         short = b("Max", b("Sub", b("Min", step.length(), reach), self._device_slots()), 0)
         message = (
             f"the length is beyond this ring, which has fewer slots than its window of {reach}"
@@ -218,7 +218,7 @@ class RingBuffer(Buffer):
 
     def _take(self, source: Value, columns: Value, group: Group) -> Value:
         """For each row, the given columns of every KV head."""
-        if self.step.cuda:  # where GatherND checks its indices on the host
+        if self.step.plan.backend.row_gather == "GatherElements":
             indices = self._spread(columns, group.kv_heads, group.head_dim)
             return self.b("GatherElements", source, indices, axis=2)
         return self.b("GatherND", source, self._spread(columns, group.kv_heads, 1), batch_dims=2)

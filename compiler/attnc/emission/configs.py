@@ -8,10 +8,10 @@ from typing import Any
 from attnc import manifest as schema
 from attnc._version import __version__
 from attnc.emission import names
+from attnc.emission.report import as_data
 from attnc.ir import masks
 from attnc.ir.model import Media
-from attnc.planning.plan import GroupPlan, Plan
-from attnc.planning.report import as_data
+from attnc.lowering.plan import GroupPlan, Plan
 
 _IMAGE_PROCESSOR = "processor_config.json"
 _AUDIO_PROCESSOR = "audio_processor_config.json"

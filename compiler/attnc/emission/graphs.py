@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnc.emission import media, names
 from attnc.emission.decoder import decoder_graph
 from attnc.emission.graph import Graph
-from attnc.planning.plan import Plan
+from attnc.lowering.plan import Plan
 
 
 def build(plan: Plan) -> dict[str, Graph]:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from attnc.emission.graph import Builder, Element, Value
-from attnc.planning.plan import Plan
+from attnc.lowering.plan import Plan
 
 _TO_THE_END = 2**63 - 1
 

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from attnc.emission.graph import Builder, Value
 from attnc.emission.masks import Layout, Mask
+from attnc.lowering.schedule import GroupPlan, Kernel
 from attnc.options import SCORES, DType
-from attnc.planning.plan import GroupPlan
-
-# ORT's product kernel works on this many columns at once, so as many queries waste none of it.
-_KERNEL_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -23,25 +20,22 @@ class Attended:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """Q, K and V are [rows, heads, length, head_dim]. A `single` kernel has one query for a row.
-
-    MatMul repacks its second operand, which doubles the cost of reading a buffer from memory.
-    So `in_place` makes K the first operand, and a product with a vector packs nothing at all.
-    """
+class KernelEmitter:
+    """Q, K and V are [rows, heads, length, head_dim]. With `single`, a row has one query."""
 
     b: Builder
     planned: GroupPlan
     dtype: DType
-    plain: bool
-    fold: bool
+    kernel: Kernel
     single: bool = False
-    in_place: bool = False
+
+    @property
+    def plain(self) -> bool:
+        return self.kernel.operator == "MatMul"
 
     @property
     def folded(self) -> bool:
-        group = self.planned.group
-        return (self.fold or self.plain) and group.heads != group.kv_heads
+        return self.kernel.folded
 
     def layout(self, shared: bool = True) -> Layout:
         """A shared mask is additive, which spares every node that reads it a conversion."""
@@ -136,21 +130,17 @@ class Kernel:
         scores = stages[group.scores] if group.scores else None
         return result if self.dtype == "f32" else b.cast(result, self.dtype), scores
 
-    @property
-    def _by_vector(self) -> bool:
-        return self.single and self.planned.uses("vector_products")
-
     def _scores(self, query: Value, key: Value) -> Value:
-        b, group = self.b, self.planned.group
-        if self._by_vector:
+        b = self.b
+        if self.kernel.products == "vectors":
             return b("Squeeze", self._times_vectors(b("Unsqueeze", key, [2]), query), [4])
-        if self.in_place or (self.single and group.heads // group.kv_heads >= _KERNEL_COLUMNS):
+        if self.kernel.products == "keys_first":
             return self._flip(b("MatMul", key, self._flip(query)))
         return b("MatMul", query, self._flip(key))
 
     def _mix(self, weights: Value, value: Value) -> Value:
         b = self.b
-        if not self._by_vector:
+        if self.kernel.products != "vectors":
             return b("MatMul", weights, value)
         flipped = b("Transpose", b("Unsqueeze", value, [2]), perm=[0, 1, 2, 4, 3])
         return self._times_vectors(flipped, weights)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import Bounds, View
 from attnc.emission.graph import Value
-from attnc.emission.kernel import Attended, Kernel
+from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.masks import Mask, build_mask
 
 
@@ -20,11 +20,11 @@ class KVRead:
     bounds: Bounds | None
 
     @staticmethod
-    def of(view: View, kernel: Kernel, blocks: BlockIds, shared: bool = True) -> KVRead:
+    def of(view: View, kernel: KernelEmitter, blocks: BlockIds, shared: bool = True) -> KVRead:
         mask = build_mask(blocks, kernel.planned, view.grid, kernel.layout(shared))
         return KVRead(mask, view.nonpad, view.bounds)
 
-    def attend(self, kernel: Kernel, query: Value, cache: tuple[Value, ...]) -> Attended:
+    def attend(self, kernel: KernelEmitter, query: Value, cache: tuple[Value, ...]) -> Attended:
         if self.bounds:
             cache = tuple(kernel.b("Slice", part, *self.bounds, [2]) for part in cache)
         key, value = cache

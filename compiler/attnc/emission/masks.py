@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from attnc.emission.blocks import BlockIds
 from attnc.emission.graph import Builder, Element, Value
 from attnc.ir import masks as m
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.plan import GroupPlan
 
 _OPERATORS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
 _COMPARISONS = {"<": "Less", "<=": "LessOrEqual", "==": "Equal"}

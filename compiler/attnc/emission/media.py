@@ -6,7 +6,7 @@ from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.tensors import TensorEmitter
 from attnc.ir import program as p
 from attnc.ir.model import Encoder, Media
-from attnc.planning.plan import Plan
+from attnc.lowering.plan import Plan
 
 
 def embedding_graph(plan: Plan, media: Media) -> Graph:

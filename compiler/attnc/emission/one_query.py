@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import Bounds, Buffer, RingBuffer
 from attnc.emission.graph import Value
-from attnc.emission.kernel import Kernel
+from attnc.emission.kernel import KernelEmitter
 from attnc.emission.kv_read import KVRead
 from attnc.emission.masks import Mask
 from attnc.emission.sharing import Case, Shared, counting, once
-from attnc.planning.tuning import few_keys
 
-# A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
-_SLICE_BELOW = (3, 4)
 # Gather copies this many slots at a time. One at a time, wide heads take a third longer.
 _RUN = 16
 
 
 class OneQuery(Shared):
-    def __init__(self, path: str, kernel: Kernel, buffer: Buffer, blocks: BlockIds) -> None:
-        super().__init__(kernel.b, path)
-        self._kernel = kernel
+    """The kernels share one mask, over the slots that the step's own kernel reads."""
+
+    def __init__(
+        self, path: str, kernels: Sequence[KernelEmitter], buffer: Buffer, blocks: BlockIds
+    ) -> None:
+        super().__init__(buffer.b, path)
+        self.usual = kernels[-1]
+        self._kernels = kernels
         self._buffer = buffer
         self._blocks = blocks
-        self._uses = kernel.planned.uses
+        self._planned = self.usual.planned
+        self._keys = {each.kernel.keys for each in kernels}
+        whens = (each.kernel.when for each in kernels)
+        self._share = next((when.share_below for when in whens if when), None)
 
-    def attend(self, query: Value, cache: tuple[Value, ...]) -> Value:
-        """The way that is right however full the buffer is."""
-        if self._uses("unmasked_decode"):
+    def attend(self, emitter: KernelEmitter, query: Value, cache: tuple[Value, ...]) -> Value:
+        if not emitter.kernel.masked:
             assert isinstance(self._buffer, RingBuffer)
-            reading = KVRead(None, self._buffer.filled(), None)
-            return reading.attend(replace(self._kernel, fold=False), query, cache).result
-        reading = self._reading()
-        if self._uses("gathered_prefix"):
-            reading, cache = replace(reading, bounds=None), tuple(map(self._gathered, cache))
-        return reading.attend(self._kernel, query, cache).result
+            return KVRead(None, self._buffer.filled(), None).attend(emitter, query, cache).result
+        reading = self._reading() if emitter.plain == self.usual.plain else self._operator_reading()
+        if emitter.kernel.keys != "sliced":
+            reading = replace(reading, bounds=None)
+        if emitter.kernel.keys == "gathered":
+            cache = tuple(map(self._gathered, cache))
+        return reading.attend(emitter, query, cache).result
 
     def cases(
         self,
@@ -48,29 +53,22 @@ class OneQuery(Shared):
     ) -> list[Case]:
         """Branches, the cheapest first, that between them cover every step where `when` holds."""
 
-        def small() -> Value:
-            kernel = replace(self._kernel, plain=False)
-            return finish(self._operator_reading().attend(kernel, query, cache).result)
+        def case(emitter: KernelEmitter) -> Case:
+            condition = when
+            if own := emitter.kernel.when:
+                fits = self._few(own.keys_below) if own.keys_below else self._sparse()
+                condition = self._both(when, fits)
+            return (
+                condition,
+                emitter.kernel.name,
+                lambda: finish(self.attend(emitter, query, cache)),
+            )
 
-        def in_place() -> Value:
-            kernel = replace(self._kernel, in_place=True)
-            whole = replace(self._reading(), bounds=None)
-            return finish(whole.attend(kernel, query, cache).result)
-
-        def sliced() -> Value:
-            return finish(self.attend(query, cache))
-
-        cases: list[Case] = []
-        if self._uses("small_decode"):
-            cases.append((self._both(when, self._few()), "decode_small", small))
-        if not self._uses("in_place_when_full"):
-            return [*cases, (when, "decode", sliced)]
-        cases.append((self._both(when, self._sparse()), "decode", sliced))
-        return [*cases, (when, "decode_in_place", in_place)]
+        return [case(emitter) for emitter in self._kernels]
 
     @once
     def _live(self) -> Bounds:
-        return self._buffer.live(self._kernel.planned.facts.reach)
+        return self._buffer.live(self._planned.facts.reach)
 
     @once
     def _live_count(self) -> Value:
@@ -79,13 +77,14 @@ class OneQuery(Shared):
 
     @once
     def _sparse(self) -> Value:
-        b, (part, whole) = self.b, _SLICE_BELOW
+        assert self._share
+        b, (part, whole) = self.b, self._share.as_integer_ratio()
         return b("Less", b("Mul", self._live_count(), whole), b("Mul", self._buffer.slots(), part))
 
     @once
-    def _few(self) -> Value:
-        few = self.b("Less", self._live_count(), few_keys(self._kernel.planned.group))
-        return self.b("And", few, self._sparse()) if self._uses("in_place_when_full") else few
+    def _few(self, keys: int) -> Value:
+        few = self.b("Less", self._live_count(), keys)
+        return self.b("And", few, self._sparse()) if self._share else few
 
     @once
     def _both(self, first: Value | None, second: Value) -> Value:
@@ -100,11 +99,11 @@ class OneQuery(Shared):
     def _bounds(self) -> Bounds:
         """The slots to copy. The mask hides any that are not live."""
         b, (low, high) = self.b, self._live()
-        if self._uses("gathered_prefix"):
+        if "gathered" in self._keys:
             run = self._run_length()
             low = b("Sub", low, b("Mod", low, run))
             high = b("Add", high, b("Mod", b("Neg", high), run))
-        if self._uses("in_place_when_full"):
+        if self._share:
             sparse = self._sparse()
             return b("Where", sparse, low, 0), b("Where", sparse, high, self._buffer.slots())
         return low, high
@@ -114,23 +113,23 @@ class OneQuery(Shared):
         """The shape of a buffer cut into runs, and the runs within the bounds."""
         b, run = self.b, self._run_length()
         low, high = (b("Div", bound, run) for bound in self._bounds())
-        shape = b("Concat", [0, 0, -1], run, [self._kernel.planned.group.head_dim], axis=0)
+        shape = b("Concat", [0, 0, -1], run, [self._planned.group.head_dim], axis=0)
         return shape, counting(b, low, high)
 
     def _gathered(self, part: Value) -> Value:
         b, (shape, runs) = self.b, self._runs()
         taken = b("Gather", b("Reshape", part, shape), runs, axis=2)
-        return b("Reshape", taken, [0, 0, -1, self._kernel.planned.group.head_dim])
+        return b("Reshape", taken, [0, 0, -1, self._planned.group.head_dim])
 
     @once
     def _reading(self) -> KVRead:
-        bounds = self._bounds() if self._uses("live_prefix") else None
-        return KVRead.of(self._buffer.last_view(bounds), self._kernel, self._blocks)
+        bounds = self._bounds() if self._keys != {"all"} else None
+        return KVRead.of(self._buffer.last_view(bounds), self.usual, self._blocks)
 
     @once
     def _operator_reading(self) -> KVRead:
         """The same, with the mask's row repeated for each folded head, as Attention demands."""
-        reading, group = self._reading(), self._kernel.planned.group
+        reading, group = self._reading(), self._planned.group
         assert reading.mask
         rows = group.heads // group.kv_heads
         return replace(reading, mask=Mask(self.b("Expand", reading.mask.value, [rows, 1]), None))

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from attnc.ir.picture import picture
-from attnc.planning.plan import Decision, GroupPlan, Plan
+from attnc.lowering.plan import Decision, GroupPlan, Plan
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
@@ -42,13 +42,13 @@ def as_data(plan: Plan) -> dict[str, Any]:
 
 def summary(plan: Plan) -> str:
     lines = _heading(plan)
-    width = max(len(planned.group.name) for planned in plan.groups)
+    width = max((len(planned.group.name) for planned in plan.groups), default=0)
     for planned in plan.groups:
         lines.append(
             f"  {planned.group.name:<{width}}  {_count(len(planned.layers), 'layer')}, "
             f"{planned.form}, {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
         )
-        if plan.target.provider == "cuda":
+        if plan.backend.separate_device:
             kernels = (f"{phase} {p.kernel}" for phase, p in planned.kernels.items())
             lines.append(f"  {'':<{width}}  predicted: {', '.join(kernels)}")
         lines += [f"  {'':<{width}}  {text}" for text in _workarounds(planned)]
@@ -136,7 +136,7 @@ def _explain_group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
     yield from (f"    not {form}: {why}" for form, why in planned.rejected.items())
     yield f"  cache: {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
     for phase, expected in planned.kernels.items():
-        label = "predicted " if plan.target.provider == "cuda" else ""
+        label = "predicted " if plan.backend.separate_device else ""
         yield f"  {label}{phase} kernel: {expected.kernel} ({expected.reason})"
     yield from (f"  {text}" for text in _workarounds(planned))
     yield from _decisions(planned.decisions)

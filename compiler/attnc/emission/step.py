@@ -1,8 +1,8 @@
 """One call of the decoder: its inputs, where each row stands, and what it refuses.
 
-Every count is an int64 tensor of rank 1: one element, or one for each row. On CUDA a count that
-comes from a shape lives on the host, and reaches arithmetic with data only through `on_device`.
-A copy between the two would rule out graph capture.
+Every count is an int64 tensor of rank 1: one element, or one for each row. With a separate
+device, a count that comes from a shape lives on the host, and reaches arithmetic with data only
+through `on_device`. A copy between the two would rule out graph capture.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from attnc.emission.graph import Builder, Value
 from attnc.emission.guard import release_guard
 from attnc.emission.sharing import Shared, counting, once, require_zero
 from attnc.ir import masks
-from attnc.planning.plan import Plan
+from attnc.lowering.plan import Plan
 
 
 class Step(Shared):
@@ -22,7 +22,7 @@ class Step(Shared):
     def __init__(self, b: Builder, plan: Plan) -> None:
         super().__init__(b, "/step")
         self.plan = plan
-        self.cuda = plan.target.provider == "cuda"
+        self.separate_device = plan.backend.separate_device
         self.mask: Value | None = None
         self._given_positions: Value | None = None
         self.ids = b.input("input_ids", "i64", ("batch", "sequence"))
@@ -37,7 +37,7 @@ class Step(Shared):
     @once
     def on_device(self, count: Value) -> Value:
         # Range reads its inputs on the host and writes its output on the device.
-        return counting(self.b, count, self.b("Add", count, 1)) if self.cuda else count
+        return counting(self.b, count, self.b("Add", count, 1)) if self.separate_device else count
 
     @once
     def per_row(self, value: Value) -> Value:
@@ -152,8 +152,7 @@ class Step(Shared):
 
     def _check_blocks(self, start: Value) -> list[Value]:
         b, checks = self.b, []
-        groups = self.plan.model.groups
-        for blocks in masks.blocks_of(*(e for g in groups for e in (g.mask, g.bias))):
+        for blocks in self.plan.model.blocks:
             if isinstance(blocks, masks.Runs):
                 last = self.per_row(self.last_column())
                 inside = b("Squeeze", b("GatherElements", self.in_run(blocks), last, axis=1), [1])

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from attnc.emission.graph import Element, Value
 from attnc.emission.sharing import Shared, once, only_if
 from attnc.emission.step import Step
-from attnc.planning.tuning import TILE
 
 
 class Tiles(Shared):
@@ -18,13 +17,13 @@ class Tiles(Shared):
         self._step = step
 
     @once
-    def needed(self) -> Value:
-        return self.b("Less", TILE, self._step.size)
+    def needed(self, tile: int) -> Value:
+        return self.b("Less", tile, self._step.size)
 
-    def run(self, attend: Callable[[Value, Value], Value], width: int) -> Value:
+    def run(self, attend: Callable[[Value, Value], Value], most: int, width: int) -> Value:
         """Join the results of `attend(first, stop)` for each tile into [tokens, width]."""
         b = self.b
-        count, size, last_first, order = self._layout()
+        count, size, last_first, order = self._layout(most)
 
         def tile(index: Value, going: Value) -> list[Value]:
             first = b("Min", b("Mul", index, size), last_first)
@@ -35,13 +34,13 @@ class Tiles(Shared):
         return b("Gather", b("Reshape", results, [-1, width]), order)
 
     @once
-    def _layout(self) -> list[Value]:
-        return only_if(self.b, self.needed(), self._divide)
+    def _layout(self, most: int) -> list[Value]:
+        return only_if(self.b, self.needed(most), lambda: self._divide(most))
 
-    def _divide(self) -> list[tuple[Value, Element]]:
+    def _divide(self, most: int) -> list[tuple[Value, Element]]:
         """The number of tiles, their size, the last one's start, and each token's result row."""
         b, step = self.b, self._step
-        count = b("Div", b("Add", step.size, TILE - 1), TILE)
+        count = b("Div", b("Add", step.size, most - 1), most)
         size = b("Div", b("Add", step.size, b("Sub", count, 1)), count)
         last_first = b("Sub", step.size, size)
         tile = b("Div", step.columns, size)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
 from attnc.ir.program import Tensor, Weight
-from attnc.planning.quantisation import SHORTLIST
-from attnc.planning.storage import Blob, Dense, Quantised, Storage
+from attnc.lowering.quantisation import SHORTLIST
+from attnc.lowering.storage import Blob, Dense, Quantised, Storage
 
 # A second name and shape for the same bytes of the data file: `name@view`.
 VIEW = "@"
@@ -44,11 +44,8 @@ class Weights:
             self._products[members[0], x] = self._product(t, x)
         return self._products[members[0], x], members
 
-    def linear_onto(self, t: Tensor, x: Value, addend: Value) -> Value | None:
-        """`addend` plus the linear, in one node, if its product has room for it."""
-        product = self._storage.products[t]
-        if product.bias or len(product.members) > 1 or not isinstance(product.matrix, Dense):
-            return None
+    def linear_onto(self, t: Tensor, x: Value, addend: Value) -> Value:
+        """`addend` plus the linear, in one node. Its product must be dense, and have no bias."""
         return self._product(t, x, addend)
 
     def lookup(self, t: Tensor, indices: Value) -> Value:
@@ -83,8 +80,7 @@ class Weights:
             shift, x = b("Gemm", x, centre, transB=1), b("Mul", x, spread)
         # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
         # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
-        # ORT would also cast the scales of an f16 node that it widens, so the graph widens first.
-        inner = "f32" if self._storage.provider == "cpu" else element
+        inner = "f32" if self._storage.quantised_in_f32 else element
         x = x if inner == element else b.cast(x, inner)
         (result,) = b.several(
             "MatMulNBits",

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from attnc.backends.registry import BACKENDS
+from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
+from attnc.lowering.gqa import GqaKernel
+from attnc.lowering.schedule import GroupPlan
 from attnc.options import Need
-from attnc.planning.forms import gqa_counts_pads
-from attnc.planning.plan import GroupPlan
 from attnc.planning.request import Request
-from attnc.targets.kernels import KEY_ALIGNMENT
 
 
 def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str | None]:
-    grows = groups[0].form == "internal"
+    grows = any(planned.update == "append" for planned in groups)
     capture = None
-    if not request.cuda:
-        capture = "it is a CUDA feature"
+    if not request.backend.capture_option:
+        labels = (each.label for each in BACKENDS.values() if each.capture_option)
+        capture = f"it is a {' or '.join(labels)} feature"
     elif grows:
         capture = "a growing cache changes shape on every step"
-    elif groups[0].form == "gqa":
+    elif any(planned.form == "gqa" for planned in groups):
         capture = "the gqa form is not laid out for it"
     elif not request.target.supports("graph_capture"):
         capture = request.target.lack("graph_capture")
@@ -39,7 +41,7 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
 
 def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]:
     """Mistakes of a caller that the graph cannot turn into errors."""
-    fixed = groups[0].form != "internal"
+    fixed = all(planned.update != "append" for planned in groups)
     genai = request.io == "genai"
     if fixed:
         yield "Caches must start finite (zeroed), with each output bound to its input's buffer."
@@ -67,30 +69,34 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
         )
     if any(planned.form == "gqa" and planned.uses("ring") for planned in groups):
         yield "GroupQueryAttention fails if max_length is shorter than its window."
-    if groups[0].form == "gqa" and not all(
-        gqa_counts_pads(request.target, p.group, p.facts) and not request.borrows(p.group)
+    if any(
+        isinstance(kernel, GqaKernel) and (request.borrows(p.group) or not kernel.counts_pads)
         for p in groups
+        for kernel in p.schedule.prefill
     ):
         yield (
             "GroupQueryAttention here fails on a batch's later step of several tokens, and before "
             "ORT 1.32 on a padded batch with a ring."
         )
-    blocks = masks.blocks_of(*(e for p in groups for e in (p.group.mask, p.group.bias)))
-    if any(isinstance(kind, masks.Runs) for kind in blocks):
+    if any(isinstance(kind, masks.Runs) for kind in request.spec.model.blocks):
         yield (
             "A block's tokens must arrive in one step. A one-token step is a block of its own, "
             "so a block fed token by token is not noticed. Leave genai's chunk_size unset."
         )
-    if request.cuda:
-        yield (
-            "CUDA does not check indices: a length beyond the capacity, a left-padded mask or a "
-            "split block is an error only on the CPU provider."
+    yield from request.backend.limits(request.target, fixed)
+
+
+def check_capture(request: Request, abilities: Mapping[Need, str | None]) -> list[Diagnostic]:
+    obstacle, span = abilities["graph_capture"], request.spec.spans.get("needs")
+    if not obstacle or not request.needs("graph_capture"):
+        return []
+    if request.backend.capture_option:
+        raise error(f"the spec needs `graph_capture`, but {obstacle}", span)
+    label = request.backend.label
+    return [
+        warning(
+            f"`graph_capture` keeps If and Loop out of this {label} graph, which makes it slower",
+            span,
+            "write `needs = if supports(graph_capture) then [graph_capture] else []`",
         )
-        yield "Kernel choices on CUDA are predicted from ONNX Runtime's source, not measured."
-    if request.cuda and fixed:
-        yield f"A max_length that is no multiple of {KEY_ALIGNMENT} leaves masked layers unfused."
-    if request.cuda and not request.target.supports("large_head_mixed"):
-        yield (
-            "On this release, one process cannot run both an internal and a fixed-buffer model "
-            "whose heads are larger than 128."
-        )
+    ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
@@ -72,7 +73,7 @@ def _can_be_looked_up(columns: int, block: int) -> bool:
 
 def _split_heads(model: Model, target: Target) -> Iterator[Weight]:
     """Heads that get 4 bits and a residue. Only the likeliest tokens' logits need all 8 bits."""
-    if target.quant != "int4" or target.provider != "cpu":
+    if target.quant != "int4" or BACKENDS[target.provider].costly_launches:
         return
     heads = heads_of(model)
     for tensor in model.decoder.tensors:

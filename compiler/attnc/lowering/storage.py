@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
-from attnc.options import DTYPE_BYTES, DType, Provider
-from attnc.planning.quantisation import choose_packings, heads_of, matrix_of
+from attnc.lowering.quantisation import choose_packings, heads_of, matrix_of
+from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
@@ -99,7 +100,7 @@ class Product:
 class Storage:
     """`items` are in the data file's order. The mappings say which of them each use reads."""
 
-    provider: Provider
+    quantised_in_f32: bool
     dtype: DType
     items: tuple[Stored, ...] = field(repr=False)
     products: Mapping[Tensor, Product] = field(repr=False)
@@ -139,7 +140,7 @@ class Storage:
 def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
     """Every matrix is stored as [out, in], so a tied table serves its lookup and its head."""
     tensors = list(dict.fromkeys(t for program in model.programs for t in program.tensors))
-    layout = _Layout(model, target)
+    layout, backend = _Layout(model, target), BACKENDS[target.provider]
     users: dict[tuple[Weight, bool], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if weight := matrix_of(tensor):
@@ -147,7 +148,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
 
     # Fusing spares a kernel launch, or a quantisation of the input. A dense CPU product has
     # neither, and gains only where Q, K and V go on to be split into heads together.
-    always_pays = target.provider == "cuda" or target.quant != "none"
+    always_pays = backend.costly_launches or target.quant != "none"
     attends = (t.inputs for t in tensors if isinstance(t.op, Attend))
     attended = {t for inputs in attends if all(map(matrix_of, inputs)) for t in inputs}
     together: dict[object, list[Tensor]] = defaultdict(list)
@@ -165,7 +166,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
         layout.vector(weight, element, offset)
 
     return Storage(
-        target.provider,
+        backend.quantised_in_f32,
         target.dtype,
         tuple(layout.items.values()),
         layout.products,

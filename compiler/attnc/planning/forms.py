@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
+from attnc.backends.kernels import WIDEST_FLASH_HEAD, Call
 from attnc.diagnostics import AttncError, Span, error
 from attnc.ir import masks
 from attnc.ir.attention import Group
 from attnc.ir.proofs import MaskFacts
 from attnc.options import Form
-from attnc.planning.kernels import reaches_fused_unfolded
 from attnc.planning.request import Request
-from attnc.targets.kernels import WIDEST_FLASH_HEAD
-from attnc.targets.target import Target
 
 _GQA_HEAD_MULTIPLE = 8
 
@@ -77,10 +75,20 @@ def gqa_takes_bias(group: Group, facts: MaskFacts) -> bool:
     return bool(group.bias or blocks or not facts.fills_reach)
 
 
-def gqa_counts_pads(target: Target, group: Group, facts: MaskFacts) -> bool:
-    """Whether GroupQueryAttention can be told each row's real tokens. CUDA's bias is untried."""
-    untried = target.provider == "cuda" and gqa_takes_bias(group, facts)
-    return target.supports("gqa_padded_steps") and not (facts.looks_ahead or untried)
+def maskless_call(group: Group) -> Call:
+    """The group's Attention node over a fixed buffer, with no mask and several queries."""
+    return Call(
+        heads=group.heads,
+        kv_heads=group.kv_heads,
+        head_dim=group.head_dim,
+        single_query=False,
+        mask=False,
+        nonpad=True,
+        past=False,
+        aligned=True,
+        softcap=group.softcap is not None,
+        scores=group.scores is not None,
+    )
 
 
 def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
@@ -126,7 +134,7 @@ def _best(
 ) -> tuple[Form, str, dict[Form, str]]:
     """The winner, why it won, and why each legal form lost."""
     lost: dict[Form, str] = {"gqa": "it is a contrib operator, used only on request"}
-    off_device = request.cuda and not request.target.supports("device_ops")
+    off_device = request.backend.separate_device and not request.target.supports("device_ops")
     if obstacles["external"] or (off_device and not obstacles["internal"]):
         if obstacles["internal"]:
             raise _no_form(request, obstacles)
@@ -137,18 +145,9 @@ def _best(
     lost["internal"] = "it copies the whole cache on every step"
     if obstacles["maskless"]:
         return "external", f"not maskless: {obstacles['maskless']}", lost
-    if not request.cuda:
-        lost["maskless"] = "on the CPU it reads K and V once for each query head"
-        return "external", "a mask lets query heads share one read of K and V", lost
-    if reaches_fused_unfolded(request.target, group):
-        lost["external"] = "a mask rules out Flash and cuDNN"
-        return "maskless", "the mask is causal, so the kernel needs none", lost
-    lost["maskless"] = "it cannot reach Flash here, and its heads cannot be folded"
-    return (
-        "external",
-        "folded heads reach the memory-efficient kernel with no copy of K and V",
-        lost,
-    )
+    preferred = request.backend.prefer(request.target, maskless_call(group))
+    lost["maskless" if preferred.form == "external" else "external"] = preferred.other
+    return preferred.form, preferred.reason, lost
 
 
 def _no_form(request: Request, obstacles: Mapping[Form, str | None]) -> AttncError:

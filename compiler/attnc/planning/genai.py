@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from attnc.diagnostics import Diagnostic, warning
 from attnc.options import LOGITS, Logits, choose
-from attnc.planning.plan import GroupPlan
+from attnc.planning.caches import CachePlan
 from attnc.planning.request import Request
 from attnc.targets.table import NAMES
 
@@ -21,7 +21,7 @@ def settle_logits(request: Request, asked: str | None) -> tuple[Logits, list[Dia
 
 
 def genai_needs(
-    request: Request, groups: Sequence[GroupPlan], logits: Logits
+    request: Request, groups: Sequence[CachePlan], logits: Logits
 ) -> tuple[list[str], list[Diagnostic]]:
     """The genai capabilities that the model uses, and a warning for each that the pin lacks."""
     if request.io == "explicit":
@@ -32,7 +32,7 @@ def genai_needs(
         "genai_cacheless_layers": any(layer.lender is not None for layer in model.layers),
         "genai_head_size_per_layer": len({group.head_dim for group in model.groups}) > 1,
         "genai_kv_heads_per_layer": len({group.kv_heads for group in model.groups}) > 1,
-        "genai_short_buffers": any(planned.uses("ring") for planned in groups),
+        "genai_short_buffers": any(planned.update == "ring" for planned in groups),
     }
     names = [name for name, is_used in used.items() if is_used]
     problems = []

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from attnc.backends.backend import Backend
+from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
 from attnc.ir.attention import Group
@@ -11,7 +13,6 @@ from attnc.ir.model import Spec
 from attnc.ir.program import Input, Lookup
 from attnc.ir.proofs import MaskFacts, analyse, check_range
 from attnc.options import Io, Need
-from attnc.targets.kernels import KEY_ALIGNMENT
 from attnc.targets.target import Target
 
 DEFAULT_CAPACITY = 8192
@@ -27,8 +28,20 @@ class Request:
     without: frozenset[str]
 
     @property
-    def cuda(self) -> bool:
-        return self.target.provider == "cuda"
+    def backend(self) -> Backend:
+        return BACKENDS[self.target.provider]
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether the graph may hold If and Loop."""
+        return self.backend.control_flow and not self.needs("graph_capture")
+
+    @property
+    def no_branches(self) -> tuple[bool, str]:
+        """The obstacle to a rule that needs If or Loop."""
+        if self.needs("graph_capture"):
+            return True, "the spec needs `graph_capture`"
+        return not self.may_branch, f"{self.backend.label} graphs have no control flow"
 
     def needs(self, need: Need) -> bool:
         return need in self.spec.cache.needs
@@ -48,10 +61,6 @@ class Request:
         return analyse(group.mask, group.heads, self.capacity, group.at("mask"))
 
 
-def aligned(length: int) -> int:
-    return -(-length // KEY_ALIGNMENT) * KEY_ALIGNMENT
-
-
 def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
     limit, why = min(_limits(spec), key=lambda found: found[0])
     asked, span = spec.cache.capacity, spec.spans.get("capacity")
@@ -68,12 +77,13 @@ def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
                     group.at("mask"),
                     "shorten the prefix or raise the capacity",
                 )
-    if spec.target.provider != "cuda" or capacity % KEY_ALIGNMENT == 0:
+    backend = BACKENDS[spec.target.provider]
+    if (above := backend.aligned(capacity)) == capacity:
         return capacity, []
-    rounded = aligned(capacity) - (KEY_ALIGNMENT if aligned(capacity) > limit else 0) or capacity
+    rounded = above - (backend.key_alignment if above > limit else 0) or capacity
     message = (
-        f"the capacity is {rounded}, not {capacity}: CUDA's fused kernels need a multiple of "
-        f"{KEY_ALIGNMENT}"
+        f"the capacity is {rounded}, not {capacity}: {backend.label}'s fused kernels need a "
+        f"multiple of {backend.key_alignment}"
     )
     return rounded, [warning(message, span)]
 

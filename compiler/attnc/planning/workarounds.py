@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+from attnc.backends.kernels import WIDEST_FLASH_HEAD
 from attnc.ir import masks
 from attnc.ir.attention import Group
 from attnc.ir.proofs import MaskFacts
 from attnc.options import Form
-from attnc.planning.plan import Workaround
-from attnc.targets.kernels import WIDEST_FLASH_HEAD
 from attnc.targets.target import Target
 
 _PLAIN = "MatMul and Softmax in f32 stand in for Attention, with no fused kernel"
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """What the graph does because the target lacks `capability`, until the release `retired_in`."""
+
+    name: str
+    capability: str
+    description: str
+    retired_in: str | None
 
 
 def work_around(

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from attnc.backends import kernels
 from attnc.runtime.libraries import onnxruntime
-from attnc.targets import kernels
 
 VERBOSE, WARNING, FATAL = 0, 2, 4
 

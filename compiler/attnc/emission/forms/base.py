@@ -9,13 +9,13 @@ from attnc.emission import names
 from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import LinearBuffer, RingBuffer
 from attnc.emission.graph import Shape, Value
-from attnc.emission.kernel import Attended, Kernel
+from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.rope import Rope
 from attnc.emission.sharing import Shared
 from attnc.emission.step import Step
 from attnc.emission.tiles import Tiles
 from attnc.ir.attention import Layer
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.schedule import GroupPlan, Kernel
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Projections:
     """A layer's Q, K and V before rotation, each with a row for each token.
 
     A layer that borrows has no K and V. With `last_only`, Q has only each sequence's last token.
-    `packed` is the three side by side, where one product made them so.
+    With `packed`, `query` holds all three side by side.
     """
 
     query: Value
     key: Value | None = None
     value: Value | None = None
     last_only: bool = False
-    packed: Value | None = None
+    packed: bool = False
 
 
 class Context:
@@ -53,6 +53,7 @@ class CacheForm(Shared, ABC):
         self.dtype = context.step.plan.target.dtype
         self.planned = planned
         self.group = planned.group
+        self.schedule = planned.schedule
 
     @abstractmethod
     def attend(self, layer: Layer, projections: Projections) -> Value:
@@ -73,7 +74,7 @@ class CacheForm(Shared, ABC):
         """Rotated Q, then rotated K and V if any, as [rows, heads, size, head_dim]."""
         group, rope = self.group, self.context.rope
         if given.packed:
-            return self._split_packed(given.packed)
+            return self._split_packed(given.query)
         with self.b.scope("query"):
             query = self._heads(given.query, group.heads, given.last_only)
             query = rope.rotate(query, group, group.heads, given.last_only)
@@ -84,12 +85,8 @@ class CacheForm(Shared, ABC):
         with self.b.scope("value"):
             return query, (key, self._heads(given.value, group.kv_heads))
 
-    def kernel(self, *, single: bool = False, fold: bool = True) -> Kernel:
-        uses = self.planned.uses
-        plain = uses("plain_attention") or (single and uses("plain_decode"))
-        return Kernel(
-            self.b, self.planned, self.dtype, plain, fold and uses("folded_heads"), single
-        )
+    def emitter(self, kernel: Kernel, single: bool = False) -> KernelEmitter:
+        return KernelEmitter(self.b, self.planned, self.dtype, kernel, single)
 
     def finish(self, layer: Layer, attended: Attended) -> Value:
         if attended.scores:

@@ -6,6 +6,8 @@ picks the way. CUDA has no If, so a ring computes both of its ways and the unuse
 
 from __future__ import annotations
 
+from functools import partial
+
 from attnc.emission.buffers import Buffer, Cache
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Element, Value
@@ -16,18 +18,18 @@ from attnc.emission.one_query import OneQuery
 from attnc.emission.sharing import Case, first_case, once, only_if
 from attnc.ir import masks
 from attnc.ir.attention import Layer
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.schedule import GroupPlan, Kernel
 
 
 class External(CacheForm):
     def __init__(self, context: Context, planned: GroupPlan) -> None:
         super().__init__(context, planned)
-        self._uses = planned.uses
-        self._buffer: Buffer = context.ring if planned.uses("ring") else context.linear
+        self._buffer: Buffer = context.ring if planned.update == "ring" else context.linear
         self._caches: dict[int, Cache] = {}
-        self._one = OneQuery(self.path, self.kernel(single=True), self._buffer, context.blocks)
-        self._may_branch = self.step.plan.may_branch
-        self._decodes_apart = any(map(self._uses, ("ring", "plain_decode", "in_place_when_full")))
+        decode = [self.emitter(kernel, single=True) for kernel in self.schedule.decode]
+        self._one = OneQuery(self.path, decode, self._buffer, context.blocks)
+        *self._tiled_kernels, last = self.schedule.prefill
+        self._whole = self.emitter(last)
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         query, new = self.split_heads(projections)
@@ -40,47 +42,61 @@ class External(CacheForm):
 
         if projections.last_only:
             return first_case(self.b, self._one.cases(query, cache.present, None, self.as_rows))
-        if self._decodes_apart and not self._may_branch:
+        if self.schedule.dispatch == "select":
             return self._both_ways(query, cache)
-        if not (self._decodes_apart or self._uses("query_tiles")):
-            return self.finish(layer, self._several(query, cache))
         cases: list[Case] = []
-        if self._decodes_apart:
+        if self.schedule.dispatch == "branch":
             cases += self._one.cases(query, cache.present, self.step.is_single(), self.as_rows)
-        if self._uses("query_tiles"):
-            cases.append((self.context.tiles.needed(), "long", lambda: self._tiled(query, cache)))
-        cases.append((None, "short", lambda: self.as_rows(self._several(query, cache).result)))
+        for kernel in self._tiled_kernels:
+            cases.append(
+                (self._is_long(kernel), kernel.name, partial(self._tiled, kernel, query, cache))
+            )
+        if not cases:
+            return self.finish(layer, self._several(query, cache))
+        cases.append(
+            (
+                None,
+                self._whole.kernel.name,
+                lambda: self.as_rows(self._several(query, cache).result),
+            )
+        )
         return first_case(self.b, cases)
 
     def _several(self, query: Value, cache: Cache) -> Attended:
-        return self._step_reading().attend(self.kernel(), query, cache.ordered)
+        return self._step_reading().attend(self._whole, query, cache.ordered)
 
     def _both_ways(self, query: Value, cache: Cache) -> Value:
         b, group = self.b, self.group
         with b.scope("prefill"):
             several = self._several(query, cache).result
         with b.scope("decode"):
-            single = self._one.attend(b("Slice", query, [0], [1], [2]), cache.present)
+            single = self._one.attend(
+                self._one.usual, b("Slice", query, [0], [1], [2]), cache.present
+            )
             single = b("Reshape", single, [0, 1, group.heads, group.head_dim])
         return self.as_rows(b("Where", self.step.is_single(), single, several))
 
-    def _tiled(self, query: Value, cache: Cache) -> Value:
-        # A tile has rows enough to pay for each head's read, so folding would only grow its mask.
-        b, kernel = self.b, self.kernel(fold=False)
+    def _is_long(self, kernel: Kernel) -> Value:
+        assert kernel.when and kernel.when.queries_above
+        return self.context.tiles.needed(kernel.when.queries_above)
+
+    def _tiled(self, tiled: Kernel, query: Value, cache: Cache) -> Value:
+        assert tiled.tile
+        b, kernel = self.b, self.emitter(tiled)
         blocks = masks.blocks_of(self.group.mask)
 
         def tile(first: Value, stop: Value) -> Value:
             low, high = self.context.blocks.extent(blocks, first, stop) if blocks else (first, stop)
             queries = b("Slice", self.step.positions(), first, stop, [1])
             view = self._buffer.part_view(queries, self._reach_back(first, low), high)
-            if self._uses("causal_tiles"):
+            if not tiled.masked:
                 reading = KVRead(None, view.nonpad, view.bounds)
             else:
                 reading = KVRead.of(view, kernel, self.context.blocks, shared=False)
             own = b("Slice", query, first, stop, [2])
             return reading.attend(kernel, own, cache.ordered).result
 
-        return self.context.tiles.run(tile, self.group.heads * self.group.head_dim)
+        return self.context.tiles.run(tile, tiled.tile, self.group.heads * self.group.head_dim)
 
     def _reach_back(self, first: Value, block_start: Value) -> Value | None:
         """The first step column that the queries from `first` on can see, if there is a bound."""
@@ -93,10 +109,9 @@ class External(CacheForm):
     def _step_reading(self) -> KVRead:
         """The mask of a whole step, left unbuilt in the steps that read another way."""
         b, unused = self.b, []
-        if self._may_branch and self._decodes_apart:
+        if self.schedule.dispatch == "branch":
             unused.append(self.step.is_single())
-        if self._uses("query_tiles"):
-            unused.append(self.context.tiles.needed())
+        unused += map(self._is_long, self._tiled_kernels)
         if not unused:
             return self._whole_step()
         built: list[KVRead] = []
@@ -106,7 +121,7 @@ class External(CacheForm):
             assert reading.mask
             counts = [reading.nonpad, *(reading.bounds or ())]
             seen: list[tuple[Value, Element]] = [(s, "bool") for s in [reading.mask.seen] if s]
-            mask = reading.mask.value, self.kernel().layout().element
+            mask = reading.mask.value, self._whole.layout().element
             return [mask, *seen, *((count, "i64") for count in counts)]
 
         needed = b("Not", b("Or", *unused) if len(unused) > 1 else unused[0])
@@ -115,10 +130,10 @@ class External(CacheForm):
         return KVRead(mask, next(values), (next(values), next(values)) if built[0].bounds else None)
 
     def _whole_step(self) -> KVRead:
-        if self._uses("live_prefix") and not self._uses("ring"):
+        if self._whole.kernel.keys == "sliced":
             first = self.b.const([0])
             low = self._reach_back(first, first)
             view = self._buffer.part_view(self.step.positions(), low, self.step.size)
         else:
             view = self._buffer.whole_view()
-        return KVRead.of(view, self.kernel(), self.context.blocks)
+        return KVRead.of(view, self._whole, self.context.blocks)

@@ -7,33 +7,29 @@ from attnc.emission.graph import Value
 from attnc.emission.masks import Grid, Layout, build_mask
 from attnc.emission.sharing import counting, once
 from attnc.ir.attention import Layer
-from attnc.planning.forms import gqa_counts_pads, gqa_takes_bias
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.gqa import GqaKernel
+from attnc.lowering.plan import GroupPlan
 
 _UNUSED_INPUTS = 5  # from head_sink to k_norm_weight
-_FUSED_ROPE_MULTIPLE = 16  # of the head's size, and of its rotated part
 
 
 class Gqa(CacheForm):
     def __init__(self, context: Context, planned: GroupPlan) -> None:
         super().__init__(context, planned)
         self._present: dict[int, tuple[Value, ...]] = {}
-        self._biased = gqa_takes_bias(planned.group, planned.facts)
+        (kernel,) = self.schedule.prefill
+        assert isinstance(kernel, GqaKernel)
+        self._kernel = kernel
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         b, group, facts = self.b, self.group, self.planned.facts
-        short = self.planned.uses("ring")
+        short = self.planned.update == "ring"
         axis = "ring" if short else "capacity"
         owns = layer.lender is None
         past = (
             self.declare_past(layer, axis) if layer.lender is None else self._present[layer.lender]
         )
-        rope = group.rope
-        sizes = (group.head_dim, 2 * len(rope.frequencies)) if rope else ()
-        if not owns or any(size % _FUSED_ROPE_MULTIPLE for size in sizes):
-            rope = None
-        windowed = short or (not self._biased and facts.reach < self.step.plan.capacity)
-        counts_pads = owns and gqa_counts_pads(self.step.plan.target, group, facts)
+        rope = group.rope if owns and self._kernel.rotates else None
         result, *present = b.several(
             "GroupQueryAttention",
             3,
@@ -42,9 +38,9 @@ class Gqa(CacheForm):
             *self._lengths(),
             *(self.context.rope.whole_tables(rope) if rope else (None, None)),
             None,
-            self._bias() if self._biased else None,
+            self._bias() if self._kernel.masked else None,
             *(None,) * _UNUSED_INPUTS,
-            self._real_tokens() if counts_pads else None,
+            self._real_tokens() if owns and self._kernel.counts_pads else None,
             domain="com.microsoft",
             num_heads=group.heads,
             kv_num_heads=group.kv_heads,
@@ -52,7 +48,7 @@ class Gqa(CacheForm):
             softcap=float(group.softcap) if group.softcap else None,
             do_rotary=1 if rope else None,
             rotary_interleaved=1 if rope and rope.interleaved else None,
-            local_window_size=facts.reach if windowed else None,
+            local_window_size=self._kernel.window,
             sliding_window_cache=1 if short else None,
             causal=0 if facts.looks_ahead else None,
         )
@@ -64,7 +60,11 @@ class Gqa(CacheForm):
     def _operands(self, given: Projections, rotate: bool) -> tuple[Value | None, ...]:
         group = self.group
         if given.packed and not (rotate and group.rope):
-            return self._by_row(given.packed, group.heads + 2 * group.kv_heads), None, None
+            return self._by_row(given.query, group.heads + 2 * group.kv_heads), None, None
+
+        if given.packed:
+            widths = [n * group.head_dim for n in (group.heads, group.kv_heads, group.kv_heads)]
+            given = Projections(*self.b.several("Split", 3, given.query, widths, axis=1))
 
         def prepared(rows: Value, heads: int) -> Value:
             x = self._by_row(rows, heads)

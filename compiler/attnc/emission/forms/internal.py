@@ -7,21 +7,22 @@ from attnc.emission.graph import Value
 from attnc.emission.masks import Grid, Mask, build_mask
 from attnc.emission.sharing import once
 from attnc.ir.attention import Layer
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.plan import GroupPlan
 
 
 class Internal(CacheForm):
     def __init__(self, context: Context, planned: GroupPlan) -> None:
         super().__init__(context, planned)
         self._present: dict[int, tuple[Value, ...]] = {}
+        self._attention = self.emitter(self.schedule.prefill[0])
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         query, new = self.split_heads(projections)
         if layer.lender is not None:
             key, value = self._present[layer.lender]
-            return self.finish(layer, self.kernel()(query, key, value, self._mask()))
+            return self.finish(layer, self._attention(query, key, value, self._mask()))
         past = self.declare_past(layer, "past")
-        attended = self.kernel()(query, new[0], new[1], self._mask(), past=past)
+        attended = self._attention(query, new[0], new[1], self._mask(), past=past)
         self._present[layer.index] = attended.present
         self.declare_present(layer, attended.present, "total")
         return self.finish(layer, attended)
@@ -32,4 +33,4 @@ class Internal(CacheForm):
         b, real = self.b, self.step.mask
         keys = b("Sub", b("CumSum", real, 1), 1)
         grid = Grid(self.step.positions(), keys, valid=b("Less", 0, real))
-        return build_mask(self.context.blocks, self.planned, grid, self.kernel().layout())
+        return build_mask(self.context.blocks, self.planned, grid, self._attention.layout())

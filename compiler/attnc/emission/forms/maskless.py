@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Value
 from attnc.ir.attention import Layer
-from attnc.planning.plan import GroupPlan
+from attnc.lowering.plan import GroupPlan
 
 
 class Maskless(CacheForm):
@@ -15,15 +15,16 @@ class Maskless(CacheForm):
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         b, buffer, single = self.b, self.context.linear, projections.last_only
+        (kernel,) = self.schedule.decode if single else self.schedule.prefill
         query, new = self.split_heads(projections)
         if layer.lender is None:
             cache = buffer.write(self.declare_past(layer, buffer.axis), new, self.group).present
             self.declare_present(layer, cache, buffer.axis)
-            if self.planned.uses("live_prefix"):
+            if kernel.keys == "sliced":
                 cache = tuple(b("Slice", part, [0], buffer.furthest_end(), [2]) for part in cache)
             self._readable[layer.index] = cache
         key, value = self._readable[layer.index if layer.lender is None else layer.lender]
         # The kernel puts the last query at nonpad - 1, so the count includes this step's pads.
         nonpad = self.step.length() if single else self.step.end()
-        attended = self.kernel(single=single)(query, key, value, None, nonpad=nonpad, causal=True)
+        attended = self.emitter(kernel, single)(query, key, value, None, nonpad=nonpad, causal=True)
         return self.finish(layer, attended)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from attnc.backends import kernels
+from attnc.backends.registry import BACKENDS
 from attnc.emission.single_node import NodeCase, operators_in
 from attnc.options import DTYPES
 from attnc.runtime.probing.cases import PROBES, Cases
 from attnc.runtime.probing.findings import Finding
 from attnc.runtime.probing.runner import ProbeResult, attempt
-from attnc.targets import kernels
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target
 
@@ -46,7 +47,8 @@ def _probe_case(name: str, case: NodeCase, target: Target) -> ProbeResult:
     opset = max(lowest, case.opset)
     if name == "fused_opset_25":
         return _stays_fused(case, opset, target)
-    options = {"enable_cuda_graph": "1"} if name == "graph_capture" else {}
+    capture = BACKENDS[target.provider].capture_option
+    options = {capture: "1"} if capture and name == "graph_capture" else {}
     expanded = name == "window_attributes"
     result = attempt(case, opset, target.provider, provider_options=options, expanded=expanded)
     if result.outcome == "right" and name == "kernel_log" and not result.kernels:

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from attnc.backends import kernels
+from attnc.backends.registry import BACKENDS
 from attnc.emission.single_node import NodeCase, onnx_cases
 from attnc.options import SCORES, DType
 from attnc.runtime.probing import oracle
 from attnc.runtime.probing.findings import Finding
 from attnc.runtime.probing.runner import attempt
-from attnc.targets import kernels
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target
 
@@ -82,7 +83,7 @@ def _attention_needs(case: NodeCase, target: Target) -> Iterator[str]:
         softcap=bool(softcap),
         scores=scores,
     )
-    kernel = kernels.predict(target, call).kernel
+    kernel = BACKENDS[target.provider].predict(target, call).kernel
 
     yield "attention"
     if grouped and kernel == kernels.UNFUSED:
@@ -102,7 +103,7 @@ def _attention_needs(case: NodeCase, target: Target) -> Iterator[str]:
         yield "nonpad"
     if nonpad is not None and causal and (nonpad != queries).any():
         # The CPU kernel of old ignores is_causal for a lone query, which happens to be right.
-        yield "causal_nonpad" if queries > 1 or target.provider == "cuda" else "nonpad"
+        yield "causal_nonpad" if queries > 1 or kernel != kernels.CPU else "nonpad"
     leaks = kernel == kernels.CPU and (mask is not None or hidden.any())
     if softcap and (leaks or (kernel == kernels.UNFUSED and not grouped)):
         yield "softcap_mask"
@@ -112,7 +113,7 @@ def _attention_needs(case: NodeCase, target: Target) -> Iterator[str]:
         mode = given.get("qk_matmul_output_mode", 0)
         name = f"scores_{SCORES[mode]}"
         # Before they were put right, the other modes went wrong only with a softcap or shared keys.
-        faulty = softcap or mode == 1 or (grouped and target.provider == "cuda")
+        faulty = softcap or mode == 1 or (grouped and kernel != kernels.CPU)
         if faulty or target.first_with(name) is None:
             yield name
         if mode == 2 and causal:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from attnc.backends.registry import BACKENDS
 from attnc.emission.single_node import Array, NodeCase, NodeModel, model_for
 from attnc.options import Provider
 from attnc.runtime import native_log
@@ -61,11 +62,11 @@ def _session(
     options.intra_op_num_threads = 1
     options.log_severity_level = native_log.FATAL
     options.optimized_model_filepath = str(save or "")
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if provider == "cuda":
-        # Otherwise a missing kernel would pass on the CPU. TF32 would miss the f32 tolerances.
+    backend = BACKENDS[provider]
+    if backend.separate_device:
+        # Otherwise a missing kernel would pass on the CPU.
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not expanded)))
-        providers = [("CUDAExecutionProvider", {"use_tf32": "0", **provider_options})]
+    providers = [(backend.execution_provider, {**backend.exact_options, **provider_options})]
     session = ort.InferenceSession(model.serialised, options, providers, enable_fallback=False)
     session.disable_fallback()
     return session

@@ -1,0 +1,71 @@
+"""What planning, lowering and the runtime may ask about an execution provider."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from attnc.backends.kernels import Call, Prediction
+from attnc.options import Provider
+from attnc.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Preference:
+    """The better of `external` and `maskless` for a causal group, and why the other lost."""
+
+    form: Literal["external", "maskless"]
+    reason: str
+    other: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """No field has a default, so that a new provider inherits nothing by accident."""
+
+    provider: Provider
+    label: str  # in messages
+    execution_provider: str  # ONNX Runtime's name
+
+    # Whether a graph may hold If and Loop.
+    control_flow: bool
+    # Whether data lies on a device and shapes on the host. No index is checked there.
+    separate_device: bool
+    # The provider option that turns graph capture on, if there is one.
+    capture_option: str | None
+    # The fused kernels want a multiple of this many keys.
+    key_alignment: int
+    # The operator that takes other slots of a cache for each row of a batch.
+    row_gather: Literal["GatherND", "GatherElements"]
+    # Whether MatMulNBits must be given f32.
+    quantised_in_f32: bool
+    # Whether a kernel's launch costs enough that fewer, larger products are faster.
+    costly_launches: bool
+    # Slots beyond the window in GroupQueryAttention's short cache.
+    gqa_slack: int
+    # Whether GroupQueryAttention is known to take a bias together with each row's token count.
+    gqa_counts_pads_with_bias: bool
+
+    # Entries of `session_options` in genai's config.
+    session_options: Mapping[str, Any]
+    # Provider options that keep f32 arithmetic in full precision, for checking results.
+    exact_options: Mapping[str, str]
+    # The lowering rules, by name, in the order in which they apply.
+    rules: tuple[str, ...]
+
+    prefer: Callable[[Target, Call], Preference]
+    # The kernel of an Attention node, and of a GroupQueryAttention node.
+    predict: Callable[[Target, Call], Prediction]
+    predict_gqa: Callable[[Target, Call], Prediction]
+    # What a graph cannot detect here, given whether it has fixed buffers.
+    limits: Callable[[Target, bool], Iterable[str]]
+
+    def genai_options(self, *, capture: bool) -> dict[str, Any]:
+        """`session_options`, with the provider itself unless it is the one that genai assumes."""
+        own = {self.capture_option: "1"} if capture and self.capture_option else {}
+        provider = {"provider_options": [{self.provider: own}]} if self.separate_device else {}
+        return {**provider, **self.session_options}
+
+    def aligned(self, keys: int) -> int:
+        return keys + -keys % self.key_alignment

@@ -1,0 +1,128 @@
+"""Rules for a step of one token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+
+from attnc.ir.attention import Group
+from attnc.lowering.rules import Rule
+from attnc.lowering.schedule import GroupPlan, When
+from attnc.planning.decisions import Obstacle
+from attnc.planning.forms import maskless_call
+from attnc.planning.request import Request
+
+# A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
+_SLICE_BELOW = Fraction(3, 4)
+_MOST_PASSES = 3  # over one KV head; more cost more than packing it once
+
+
+def _external(planned: GroupPlan) -> bool:
+    return planned.form == "external"
+
+
+def _no_slice(planned: GroupPlan) -> Obstacle:
+    return not planned.uses("live_prefix"), "there is no slice to avoid"
+
+
+def _few_keys(group: Group) -> int:
+    """Below this many keys, the overhead of a node outweighs its share of one query's work."""
+    return (1 << 17) // (group.kv_heads * group.head_dim)
+
+
+def _read_in_place(request: Request, planned: GroupPlan) -> GroupPlan:
+    (copying,) = planned.schedule.decode
+    # MatMul repacks its second operand, which doubles the cost of reading a buffer from memory.
+    in_place = replace(copying, name="decode_in_place", keys="all", products="keys_first")
+    copying = replace(copying, when=When(share_below=_SLICE_BELOW))
+    return planned.scheduled(decode=(copying, in_place), dispatch="branch")
+
+
+def _against_plain(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
+    group, dtype = planned.group, request.target.dtype
+    yield group.scores, "the group gives its scores"
+    yield request.no_branches
+    unfolded = group.heads != group.kv_heads and not planned.schedule.decode[0].folded
+    yield unfolded, "MatMul needs folded heads"
+    yield dtype != "f32", f"the {request.backend.label} has no fast MatMul in {dtype}"
+
+
+def _add_small(request: Request, planned: GroupPlan) -> GroupPlan:
+    first = planned.schedule.decode[0]
+    when = replace(first.when or When(), keys_below=_few_keys(planned.group))
+    small = replace(first, name="decode_small", operator="Attention", keys="sliced", when=when)
+    return planned.scheduled(decode=(small, *planned.schedule.decode))
+
+
+def _against_small(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
+    ready = planned.uses("plain_decode") and planned.uses("live_prefix")
+    yield not ready, "it needs `plain_decode` and `live_prefix`"
+    plain = planned.uses("plain_attention") or not planned.facts.sees_self
+    yield plain, "the group's decode needs plain operators"
+    yield _few_keys(planned.group) < 256, "the heads are large enough to hide a node's overhead"
+
+
+def _against_unmasked(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
+    group, facts, backend = planned.group, planned.facts, request.backend
+    yield planned.update != "ring", "the group has no ring"
+    yield group.bias or not facts.fills_reach, "a bias is present, or the mask is not a window"
+    inexact = f"the ring is not exactly the window ({backend.key_alignment}-aligned)"
+    yield planned.slots != facts.reach, inexact
+    folding_wins = backend.prefer(request.target, maskless_call(group)).form != "maskless"
+    yield planned.uses("plain_attention") or folding_wins, "it would not reach Flash"
+
+
+RULES: tuple[Rule[GroupPlan], ...] = (
+    Rule(
+        "gathered_prefix",
+        "for one query, Gather copies that part on every thread; Slice uses one",
+        lambda _, p: p.changed("decode", keys="gathered"),
+        phase="decode",
+        match=_external,
+        obstacles=lambda _, p: [_no_slice(p)],
+    ),
+    Rule(
+        "in_place_when_full",
+        "a buffer that is mostly in use is read in place, not sliced",
+        _read_in_place,
+        phase="decode",
+        match=_external,
+        obstacles=lambda request, p: [_no_slice(p), request.no_branches],
+    ),
+    Rule(
+        "plain_decode",
+        "one query attends faster through MatMul and Softmax",
+        lambda _, p: p.changed("decode", operator="MatMul").scheduled(dispatch="branch"),
+        phase="decode",
+        match=_external,
+        obstacles=_against_plain,
+    ),
+    Rule(
+        "vector_products",
+        "each query head is a matrix-vector product, which repacks neither K nor V",
+        lambda _, p: p.changed("decode", products="vectors"),
+        phase="decode",
+        match=_external,
+        obstacles=lambda _, p: [
+            (not p.uses("plain_decode"), "it needs `plain_decode`"),
+            (p.group.heads > _MOST_PASSES * p.group.kv_heads, "too many heads share a KV head"),
+        ],
+    ),
+    Rule(
+        "small_decode",
+        "over few keys, one Attention node costs less than those operators",
+        _add_small,
+        phase="decode",
+        match=_external,
+        obstacles=_against_small,
+    ),
+    Rule(
+        "unmasked_decode",
+        "every slot of the ring is visible to one query, so it needs no mask",
+        lambda _, p: p.changed("decode", masked=False, folded=False),
+        phase="decode",
+        match=lambda p: p.update != "append",
+        obstacles=_against_unmasked,
+    ),
+)

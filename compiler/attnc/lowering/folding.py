@@ -1,0 +1,33 @@
+"""Rules that change how both phases read a cache."""
+
+from __future__ import annotations
+
+from attnc.lowering.rules import Rule
+from attnc.lowering.schedule import GroupPlan
+from attnc.planning.request import Request
+
+
+def _read_live(request: Request, planned: GroupPlan) -> GroupPlan:
+    planned = planned.changed("decode", keys="sliced")
+    # Several queries read a ring through a copy that holds only live keys already.
+    return planned if planned.update == "ring" else planned.changed("prefill", keys="sliced")
+
+
+RULES: tuple[Rule[GroupPlan], ...] = (
+    Rule(
+        "folded_heads",
+        "query heads become rows, so K and V are read once for each KV head",
+        lambda _, p: p.changed("decode", folded=True).changed("prefill", folded=True),
+        obstacles=lambda _, p: [
+            (p.group.heads == p.group.kv_heads, "each query head has its own KV head"),
+            (p.form == "maskless", "`is_causal` needs one row for each query"),
+        ],
+    ),
+    Rule(
+        "live_prefix",
+        "attention reads only the filled part of the buffer",
+        _read_live,
+        match=lambda p: p.update != "append",
+        obstacles=lambda _, p: [(p.group.scores, "the group gives its scores")],
+    ),
+)

@@ -1,0 +1,46 @@
+"""Computes for the last token alone what only the last token's logits depend on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnc.ir import program as p
+from attnc.lowering.program import LoweredModel
+from attnc.lowering.rules import Rule
+
+
+def slice_last_token(lowered: LoweredModel, *, queries: bool = False) -> LoweredModel:
+    """With `queries`, attention too may do without the queries of earlier tokens."""
+    if lowered.logits == "all":
+        return lowered
+    tensors = lowered.model.decoder.tensors
+    whole: set[p.Tensor] = set()
+    for tensor in reversed(tensors):
+        if queries and isinstance(tensor.op, p.Attend) and not tensor.op.layer.group.scores:
+            whole.update(tensor.inputs[1:])
+        elif tensor.op.mixes_rows:
+            whole.add(tensor)
+        if tensor in whole:
+            whole.update(tensor.inputs)
+    for product in lowered.storage.products.values():
+        if whole.intersection(product.members):  # it cannot run on two sets of rows
+            whole.update(product.members)
+    last = (tensor for tensor in tensors if tensor not in whole)
+    return lowered.with_instructions(
+        {tensor: replace(lowered.instructions[tensor], last_only=True) for tensor in last}
+    )
+
+
+LAST_QUERY: Rule[LoweredModel] = Rule(
+    "last_query",
+    "layers after the last cache write attend for the last token only",
+    lambda _, lowered: slice_last_token(lowered, queries=True),
+    phase="prefill",
+    obstacles=lambda _, lowered: [
+        (lowered.logits == "all", "every token's logits are asked for"),
+        (
+            any(planned.form in ("internal", "gqa") for planned in lowered.groups),
+            "this form's operator also writes the cache",
+        ),
+    ],
+)

@@ -1,0 +1,29 @@
+"""The model's states, with the update, slots and dtype of each settled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from attnc.ir.state import State
+from attnc.lowering.schedule import GroupPlan
+from attnc.planning.request import Request
+
+
+def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State, ...]:
+    owners = {layer.index: planned for planned in groups for layer in planned.owners}
+    states = []
+    for state in request.spec.model.states:
+        state = replace(state, dtype=state.dtype or request.target.dtype)
+        if state.update == "append":
+            planned, (heads, _, width) = owners[state.layer], state.shape
+            state = replace(
+                state,
+                shape=(heads, planned.slots, width),
+                update=planned.update,
+                # GroupQueryAttention shifts its rows to evict, after which no rewind is safe.
+                rewindable=not (planned.update == "ring" and planned.form == "gqa"),
+                reach=planned.facts.reach,
+            )
+        states.append(state)
+    return tuple(states)

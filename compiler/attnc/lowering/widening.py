@@ -1,0 +1,42 @@
+"""The first instructions of a model, with the type in which each computes."""
+
+from __future__ import annotations
+
+from attnc.ir import program as p
+from attnc.ir.model import Model
+from attnc.lowering.program import Copy, Instruction, Number
+from attnc.options import DType
+
+_F16_NORMAL = (2.0**-14, 65504.0)
+
+
+def instructions_of(model: Model, dtype: DType) -> dict[p.Tensor, Instruction]:
+    tensors = (tensor for program in model.programs for tensor in program.tensors)
+    return {tensor: _instruction(tensor, dtype) for tensor in tensors}
+
+
+def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:
+    op = tensor.op
+    element: Number = "f32" if tensor.in_f32 else dtype
+    if isinstance(op, p.Input):
+        element = "f32" if tensor.width else "i64"
+    compute = element
+    if op.mixes_rows and tensor.inputs:
+        compute = dtype  # as caches and the embedding graph's output are
+    elif isinstance(op, p.Norm):
+        compute = "f32"  # the square of an ordinary activation overflows f16
+    elif isinstance(op, p.Elementwise):
+        left, right = map(_number, tensor.inputs)
+        # ORT would remove a step that does nothing, and can break its own fusions in doing so.
+        neutral = 0 if op.operator in "+-" else 1
+        if right == neutral or (left == neutral and op.operator in "+*"):
+            kept = tensor.inputs[0 if right == neutral else 1]
+            return Instruction(tensor, Copy(), (kept,), element, element)
+        if element == "f16" and not _F16_NORMAL[0] <= abs(left or right or 1) <= _F16_NORMAL[1]:
+            compute = "f32"
+    return Instruction(tensor, op, tensor.inputs, compute, element)
+
+
+def _number(tensor: p.Tensor) -> float | None:
+    op = tensor.op
+    return op.value if isinstance(op, p.Constant) and not isinstance(op.value, p.Weight) else None
