@@ -5,13 +5,16 @@ import inspect
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 import typer.main
 
 import attnc
+from attnc.backends.registry import BACKENDS
 from attnc.cli import app
+from attnc.options import PROVIDERS
 from attnc.resources import SPECS
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +37,67 @@ def importers(*libraries):
         for path, text in SOURCES.items()
         if any(name.split(".")[0] in libraries for name in imports(text))
     }
+
+
+# A package may import only those on earlier lines. Single modules at the top come before them all.
+ORDER = [
+    ["syntax", "targets"],
+    ["ir", "backends"],
+    ["frontend", "planning"],
+    ["lowering"],
+    ["emission", "checkpoints"],
+    ["output", "locking", "runtime"],
+    ["verification", "benchmark"],
+    ["commands"],
+    ["cli"],
+]
+MAY_NAME_PROVIDERS = ("backends/", "targets/", "options.py", "runtime/genai_session.py")
+MODULES = {
+    ".".join(["attnc", *path.with_suffix("").parts]).removesuffix(".__init__"): text
+    for path, text in SOURCES.items()
+}
+
+
+def own_imports(text):
+    """The attnc modules that a source imports, inside functions and for type checking too."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("attnc"):
+            named = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in named)
+
+
+def test_packages_import_in_one_direction():
+    rank = {package: index for index, line in enumerate(ORDER) for package in line}
+    assert {path.parts[0] for path in SOURCES if len(path.parts) > 1} == set(rank)
+    backwards = [
+        (module, imported)
+        for module, text in MODULES.items()
+        if module not in ("attnc", "attnc.__main__")
+        for imported in own_imports(text)
+        if (own := module.split(".")[1]) != (other := imported.split(".")[1]) and other in rank
+        if rank[other] >= rank.get(own, -1)
+    ]
+    assert backwards == []
+
+
+def test_there_is_no_import_cycle():
+    graph = {module: set(own_imports(text)) for module, text in MODULES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_only_the_backends_know_the_providers():
+    """Help and messages may mention one. No value may be one, and no name may hold one."""
+    spellings = {*PROVIDERS, *(backend.execution_provider for backend in BACKENDS.values())}
+    devices = {name for name, backend in BACKENDS.items() if backend.separate_device}
+    found = [
+        f"{path}:{node.lineno}"
+        for path, text in SOURCES.items()
+        if not path.as_posix().startswith(MAY_NAME_PROVIDERS)
+        for node in ast.walk(ast.parse(text))
+        if (isinstance(node, ast.Constant) and node.value in spellings)
+        or devices & {*getattr(node, "id", getattr(node, "attr", "")).lower().split("_")}
+    ]
+    assert found == []
 
 
 def test_each_heavy_library_has_one_home():

@@ -114,7 +114,7 @@ def test_quantised_builds_are_judged_by_divergence(quant, tmp_path, capsys):
 
 
 def test_a_cuda_build_without_a_gpu_runs_on_the_cpu_and_says_so(monkeypatch):
-    monkeypatch.setattr("attnc.verification.runner.has_cuda", lambda: False)
+    monkeypatch.setattr("attnc.verification.runner.is_available", lambda provider: False)
     result = attnc.verify(built("gemma3", provider="cuda", dtype="f16"))
     assert result.passed
     assert "ran on the CPU provider" in str(result)
@@ -178,7 +178,7 @@ def test_shrunk_weights_would_show_a_compiler_that_strays(edit, options, tmp_pat
 
 
 def test_mistakes(tmp_path, snapshot, monkeypatch):
-    monkeypatch.setattr("attnc.verification.runner.has_cuda", lambda: False)
+    monkeypatch.setattr("attnc.verification.runner.is_available", lambda provider: False)
     folder = copy(built("llama"), tmp_path)
     spec = shutil.copy(tiny("llama").spec, tmp_path)
     checkpoint = shutil.copytree(tiny("llama").folder, tmp_path / "llama")

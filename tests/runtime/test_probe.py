@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import attnc
 from attnc.emission.single_node import model_for
-from attnc.runtime.libraries import has_cuda
+from attnc.runtime.libraries import is_available
 from attnc.runtime.probing.cases import PROBES, Cases
 from attnc.runtime.probing.findings import Finding, ProbeReport
 from tests.support.built import command
@@ -75,7 +75,7 @@ def test_how_a_report_reads(snapshot):
     snapshot("\n\n".join(map(str, reports)))
 
 
-@pytest.mark.skipif(has_cuda(), reason="there is a GPU")
+@pytest.mark.skipif(is_available("cuda"), reason="there is a GPU")
 def test_cuda_without_a_gpu(snapshot):
     with pytest.raises(attnc.AttncError) as raised:
         attnc.probe(provider="cuda")

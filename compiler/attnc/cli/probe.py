@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from attnc.options import PROVIDERS
+
 
 def probe(
     conformance: Annotated[
@@ -18,7 +20,7 @@ def probe(
             "--skip-list", help="Run nothing: print the cases that are expected to fail, and why."
         ),
     ] = False,
-    provider: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
+    provider: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = PROVIDERS[0],
     ort: Annotated[
         str | None,
         typer.Option(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
+from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import error
 from attnc.options import PROVIDERS, choose
-from attnc.runtime.libraries import has_cuda, onnxruntime
+from attnc.runtime.libraries import install_hint, is_available, onnxruntime
 from attnc.runtime.probing.capabilities import probe_capabilities
 from attnc.runtime.probing.conformance import expected_failures, run_conformance
 from attnc.runtime.probing.findings import ProbeReport
@@ -14,7 +15,7 @@ from attnc.targets.target import bare_release
 
 
 def probe(
-    *, provider: str = "cpu", ort: str | None = None, conformance: bool = False
+    *, provider: str = HOST.provider, ort: str | None = None, conformance: bool = False
 ) -> ProbeReport:
     """Test the installed ONNX Runtime, and compare the results with the capability table.
 
@@ -24,10 +25,10 @@ def probe(
     """
     installed = _installed()
     target, warnings = bare_release(choose("provider", provider, PROVIDERS), ort or installed)
-    if target.provider == "cuda" and not has_cuda():
+    if not is_available(target.provider):
         raise error(
-            f"ONNX Runtime {installed} finds no CUDA device to probe",
-            hint="install `attnc[cuda]` on a machine with a GPU; `--skip-list` needs neither",
+            f"ONNX Runtime {installed} finds no {BACKENDS[target.provider].label} device to probe",
+            hint=f"{install_hint(target.provider)}; `--skip-list` needs neither",
         )
     return ProbeReport(
         "conformance" if conformance else "capabilities",
@@ -39,7 +40,7 @@ def probe(
     )
 
 
-def skip_list(*, provider: str = "cpu", ort: str | None = None) -> dict[str, str]:
+def skip_list(*, provider: str = HOST.provider, ort: str | None = None) -> dict[str, str]:
     """The ONNX conformance cases that a release is expected to fail, each with the reason.
 
     It runs nothing, and needs ONNX Runtime only to default `ort` to the installed release.

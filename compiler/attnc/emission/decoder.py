@@ -70,6 +70,15 @@ class _Decoder:
                 with b.scope("attend" if tensor.path else f"layers.{layer.index}/attend"):
                     rows = self._forms[layer.group].attend(layer, self._projections(instruction))
                     return self._emitter.narrowed(instruction, rows)
+        if isinstance(tensor.op, p.Elementwise) and self._plan.uses("fused_residuals"):
+            base, change = tensor.inputs
+            if (
+                tensor.op.operator == "+"
+                and isinstance(change.op, p.Linear)
+                and base in self._values
+            ):
+                with b.scope(f"{scope_of(change)}/residual"):
+                    self._rows(base, instruction.last_only)
         inputs = [
             self._rows(x, instruction.last_only) if x in self._values else None
             for x in instruction.inputs

@@ -44,7 +44,7 @@ class _Written:
     """A target block, before the capability table has seen it."""
 
     name: str = "default"
-    provider: Provider = "cpu"
+    provider: Provider = PROVIDERS[0]
     ort: str | None = None
     genai: str | None = None
     opset: int | None = None
@@ -84,7 +84,7 @@ def _read(evaluator: Evaluator, spec: File, block: tree.Block, pinned: bool) -> 
     fields = Fields(evaluator, spec, block)
     written = _Written(
         name=block.name.text,
-        provider=fields.word("provider", "provider", PROVIDERS) or "cpu",
+        provider=fields.word("provider", "provider", PROVIDERS) or _Written.provider,
         ort=fields.read("ort", _pin),
         genai=fields.read("genai", _pin),
         opset=fields.get("opset", COUNT),

@@ -23,8 +23,8 @@ def lower_attention(request: Request, cache: CachePlan) -> GroupPlan:
     if cache.form == "gqa":
         kernel = gqa_kernel(request, cache)
         relies_on = (*cache.relies_on, *(["gqa_padded_steps"] if kernel.counts_pads else []))
-        fields = vars(cache) | {"relies_on": relies_on}
-        planned = GroupPlan(**fields, schedule=Schedule((kernel,), (kernel,)), kernels={})
+        cache = replace(cache, relies_on=relies_on)
+        planned = GroupPlan(**vars(cache), schedule=Schedule((kernel,), (kernel,)), kernels={})
     else:
         planned = GroupPlan(**vars(cache), schedule=_first_schedule(request, cache), kernels={})
         planned = apply_rules(request, RULES, planned)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from attnc.planning.decisions import Decision, Obstacle, decide, lacks
 from attnc.planning.request import Request
@@ -15,7 +15,7 @@ Phase = Literal["prefill", "decode"]
 class Lowered(Protocol):
     """A frozen dataclass that rules rewrite: a group's plan, or the model's program."""
 
-    __dataclass_fields__: dict[str, object]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
     def decisions(self) -> tuple[Decision, ...]: ...

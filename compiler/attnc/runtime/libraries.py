@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import AttncError, error
+from attnc.options import Provider
 from attnc.runtime import telemetry as _telemetry  # noqa: F401
 
 _FAILED_NODE = re.compile(r"Name:'([^']*)' Status Message: ")
@@ -22,16 +24,20 @@ def genai() -> Any:
     return _library("onnxruntime_genai")
 
 
-def has_cuda() -> bool:
-    """Whether ONNX Runtime has a CUDA provider, and that provider a device."""
+def is_available(provider: Provider) -> bool:
+    """Whether ONNX Runtime has the provider, and the provider a device."""
     ort = onnxruntime()
-    if "CUDAExecutionProvider" not in ort.get_available_providers():
+    if BACKENDS[provider].execution_provider not in ort.get_available_providers():
         return False
     try:
-        ort.OrtValue.ortvalue_from_shape_and_type([1], 1, "cuda", 0)
+        ort.OrtValue.ortvalue_from_shape_and_type([1], 1, provider, 0)
     except Exception:
         return False
     return True
+
+
+def install_hint(provider: Provider) -> str:
+    return f"install `attnc[{provider}]` on a machine with a GPU"
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import error
 from attnc.options import PROVIDERS, Provider, choose, token_count
-from attnc.runtime.libraries import has_cuda
+from attnc.runtime.libraries import install_hint, is_available
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -35,10 +36,12 @@ class Session(Protocol):
 
 def chosen_provider(asked: str | None, compiled_for: str) -> Provider:
     provider = choose("provider", asked or compiled_for, PROVIDERS)
-    if provider == "cuda" and not has_cuda():
+    backend = BACKENDS[provider]
+    if backend.separate_device and not is_available(provider):
+        label = backend.label
         raise error(
-            "this model is to run on CUDA, and ONNX Runtime finds no CUDA device",
-            hint="install `attnc[cuda]` on a machine with a GPU, or ask for the provider `cpu`",
+            f"this model is to run on {label}, and ONNX Runtime finds no {label} device",
+            hint=f"{install_hint(provider)}, or ask for the provider `{HOST.provider}`",
         )
     return provider
 

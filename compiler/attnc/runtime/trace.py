@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from attnc.backends.registry import HOST
+
 _SUFFIX = "_kernel_time"
 
 
@@ -51,7 +53,7 @@ def _ran(event: Any) -> Ran:
     return Ran(
         event["name"].removesuffix(_SUFFIX),
         details["op_name"],
-        details["provider"] == "CPUExecutionProvider",
+        details["provider"] == HOST.execution_provider,
         event["dur"],
         tuple(tuple(shape) for output in typed for shape in output.values()),
     )

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import AttncError, error
 from attnc.manifest import Contract, Manifest
 from attnc.runtime.driver import Driver
 from attnc.runtime.genai_session import GenaiSession
-from attnc.runtime.libraries import has_cuda
+from attnc.runtime.libraries import is_available
 from attnc.runtime.session import Session
 from attnc.verification.comparison import Reference, Trace, compare, play
 from attnc.verification.prose import prose
@@ -115,17 +116,21 @@ def _window_sizes(contract: Contract, settings: Settings, notes: list[str]) -> I
 
 
 def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | None:
-    if contract["provider"] == "cpu" or (asked is None and has_cuda()):
+    built = BACKENDS[contract["provider"]]
+    if built is HOST or (asked is None and is_available(built.provider)):
         return asked
-    if asked is not None and asked.strip().lower() != "cpu":
+    if asked is not None and asked.strip().lower() != HOST.provider:
         return asked
     if contract["dtype"] == "bf16":
         raise error(
             "a bf16 model cannot be verified without a GPU: the CPU provider has no bf16 kernels",
             hint="verify the same spec with `--dtype f16`, or run this on a GPU",
         )
-    notes.append("This CUDA build ran on the CPU provider, so CUDA's kernels are not tested.")
-    return "cpu"
+    label = built.label
+    notes.append(
+        f"This {label} build ran on the CPU provider, so {label}'s kernels are not tested."
+    )
+    return HOST.provider
 
 
 def _subject(described: Manifest, settings: Settings) -> Subject:

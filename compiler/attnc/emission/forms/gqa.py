@@ -64,7 +64,8 @@ class Gqa(CacheForm):
 
         if given.packed:
             widths = [n * group.head_dim for n in (group.heads, group.kv_heads, group.kv_heads)]
-            given = Projections(*self.b.several("Split", 3, given.query, widths, axis=1))
+            query, key, value = self.b.several("Split", 3, given.query, widths, axis=1)
+            given = Projections(query, key, value)
 
         def prepared(rows: Value, heads: int) -> Value:
             x = self._by_row(rows, heads)
