@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 from attnc.diagnostics import error
-from attnc.options import DType, Io, Logits, Provider, Quant, StrPath
+from attnc.options import DType, Io, Logits, Provider, Quant, StateType, StateUpdate, StrPath
 from attnc.textfiles import read_json
 
 FILE = "attnc.json"
-FORMAT = 1
+FORMAT = 2
 
 
 class Requires(TypedDict):
@@ -21,12 +22,36 @@ class Requires(TypedDict):
     genai: str | None
 
 
-class CacheEntry(TypedDict):
-    """One layer's key and value caches, each [batch, kv_heads, length, head_dim].
+class StateEntry(TypedDict):
+    """A tensor that is the graph input `name` before a step and the output `output` after it.
 
-    A fixed buffer has `slots` rows, or as many as the longest sequence if that is fewer. A query
-    of a `ring` layer needs the last `reach` positions, its own included.
+    `shape` leaves out the batch axis. A `replace` state always has that shape. The others are
+    [heads, slots, width]: `append` starts with no slots, and `scatter` and `ring` have `slots`, or
+    as many as the longest sequence if that is fewer. A query needs the last `reach` positions, its
+    own included. A state that is not `rewindable` goes back only to 0 once it has dropped anything.
     """
+
+    name: str
+    output: str
+    layer: int
+    shape: list[int]
+    dtype: StateType
+    update: StateUpdate
+    rewindable: bool
+    reach: int | None
+
+
+class KernelEntry(TypedDict):
+    """The attention kernel that each phase of a group is predicted to use."""
+
+    group: str
+    layers: list[int]
+    prefill: str
+    decode: str
+
+
+class CacheEntry(TypedDict):
+    """One layer's key and value, as format 1 described them. attnc itself reads `states`."""
 
     layer: int
     kv_heads: int
@@ -47,7 +72,12 @@ class MediaEntry(TypedDict):
 
 
 class Contract(TypedDict):
-    """What a driver must know. A step may not split a run of `block_tokens` or the `prefix`."""
+    """What a driver must know. A step may not split a run of `block_tokens` or the `prefix`.
+
+    `session_options` are attributes or config entries of `onnxruntime.SessionOptions`.
+    `batch_turns` says that a batch may send several tokens in more than one step, and `abilities`
+    what genai can do.
+    """
 
     provider: Provider
     dtype: DType
@@ -63,6 +93,11 @@ class Contract(TypedDict):
     prefix: int
     media: MediaEntry | None
     scores: list[str]
+    states: list[StateEntry]
+    session_options: dict[str, Any]
+    kernels: list[KernelEntry]
+    batch_turns: bool
+    abilities: dict[str, bool]
 
 
 class Tokens(TypedDict):
@@ -100,7 +135,7 @@ class Manifest(TypedDict):
 
 
 def read(folder: StrPath) -> Manifest:
-    """The manifest of a compiled folder."""
+    """The manifest of a compiled folder, in today's format whichever one the file has."""
     path = Path(folder) / FILE
     if not path.is_file():
         hint = inner_models(folder) or "run `attnc compile`"
@@ -111,21 +146,55 @@ def read(folder: StrPath) -> Manifest:
             f"{path} has format {data['format']}, and this attnc reads format {FORMAT}",
             hint="upgrade attnc",
         )
+    if data.get("format") == 1:
+        with suppress(KeyError, TypeError, AttributeError):  # it is then not whole
+            _from_format_1(data)
     if not _whole(data):
         raise error(f"{path} is not a manifest that attnc wrote", hint="compile into a new folder")
     return cast(Manifest, data)
 
 
 def least_allocation(contract: Contract) -> int:
-    """A ring that evicts by shifting has a `reach` beyond its slots, and needs them all."""
-    rings = (c for c in contract["caches"] if c["ring"] and c["reach"] > c["slots"])
-    return max((ring["slots"] for ring in rings), default=0)
+    """A ring that cannot be rewound evicts by shifting, and needs all its slots."""
+    rings = (s for s in contract["states"] if s["update"] == "ring" and not s["rewindable"])
+    return max((ring["shape"][1] for ring in rings), default=0)
 
 
 def inner_models(folder: StrPath) -> str | None:
     """A hint for a folder that `--all-targets` wrote."""
     found = sorted(str(path.parent) for path in Path(folder).glob(f"*/{FILE}"))
     return f"name one model, such as {' or '.join(found[:3])}" if found else None
+
+
+def _from_format_1(data: dict[str, Any]) -> None:
+    """Format 1 knew only keys and values, and left the rest of the contract in the plan."""
+    contract, plan = data["contract"], data["plan"]
+    reaches = {n: group["mask"]["reach"] for group in plan["groups"] for n in group["layers"]}
+    unwrapped = "scatter" if contract["fixed_buffers"] else "append"
+    contract["states"] = [
+        {
+            "name": f"past_key_values.{cache['layer']}.{part}",
+            "output": f"present.{cache['layer']}.{part}",
+            "layer": cache["layer"],
+            "shape": [cache["kv_heads"], cache["slots"], cache["head_dim"]],
+            "dtype": contract["dtype"],
+            "update": "ring" if cache["ring"] else unwrapped,
+            "rewindable": not (cache["ring"] and cache["reach"] > cache["slots"]),
+            "reach": reaches[cache["layer"]],
+        }
+        for cache in contract["caches"]
+        for part in ("key", "value")
+    ]
+    unplanned = plan["decisions"]["no_memory_pattern"]["on"]
+    contract["session_options"] = {"enable_mem_pattern": False} if unplanned else {}
+    contract["kernels"] = [
+        {"group": group["name"], "layers": group["layers"]}
+        | {phase: predicted["kernel"] for phase, predicted in group["kernels"].items()}
+        for group in plan["groups"]
+    ]
+    contract["batch_turns"] = all(group["form"] != "gqa" for group in plan["groups"])
+    contract["abilities"] = {need: has["available"] for need, has in plan["abilities"].items()}
+    data["format"] = FORMAT
 
 
 def _whole(data: dict[str, Any]) -> bool:
@@ -136,6 +205,8 @@ def _whole(data: dict[str, Any]) -> bool:
         has(data, Manifest.__required_keys__ - {"graphs"})
         and isinstance(data.get("graphs", {}), dict)
         and has(data["contract"], Contract.__required_keys__)
+        and isinstance(data["contract"]["states"], list)
+        and all(has(state, StateEntry.__required_keys__) for state in data["contract"]["states"])
         and has(data["tokens"], Tokens.__required_keys__)
         and has(data["requires"], Requires.__required_keys__)
         and (data["weights"] is None or has(data["weights"], Weights.__required_keys__))

@@ -11,6 +11,8 @@ from attnc.diagnostics import Span, did_you_mean, error
 
 Provider = Literal["cpu", "cuda"]
 DType = Literal["f32", "f16", "bf16"]
+StateType = Literal["f32", "f16", "bf16", "int8"]
+StateUpdate = Literal["append", "scatter", "ring", "replace"]
 Quant = Literal["none", "int4", "int8"]
 Form = Literal["internal", "external", "maskless", "gqa"]
 FormRequest = Literal["auto", "internal", "external", "maskless", "gqa"]
@@ -38,7 +40,7 @@ CHOICES: Mapping[str, Sequence[str]] = {
     "io": IOS,
 }
 
-DTYPE_BYTES: Mapping[DType, int] = {"f32": 4, "f16": 2, "bf16": 2}
+DTYPE_BYTES: Mapping[StateType, int] = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
 
 _OTHER_SPELLINGS = {
     "fp32": "f32",

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from attnc import manifest
+from attnc.backends.registry import BACKENDS
 from attnc.commands.arguments import require_positive
 from attnc.diagnostics import error
 from attnc.options import StrPath, token_count
@@ -33,14 +34,14 @@ def profile(
     warm up. While it runs, the process's standard error is diverted to collect the log.
     """
     require_positive(tokens=tokens, threads=threads)
-    described = manifest.read(Path(folder))
-    contract = described["contract"]
+    contract = manifest.read(Path(folder))["contract"]
     prompt = _prompt(contract, length, tokens)
     device = chosen_provider(provider, contract["provider"])
     options = binding.session_options(threads)
     options.log_severity_level = native_log.WARNING
     options.enable_profiling = True
-    severity = native_log.VERBOSE if device == "cuda" else native_log.WARNING
+    logs_kernels = BACKENDS[device].separate_device
+    severity = native_log.VERBOSE if logs_kernels else native_log.WARNING
 
     with tempfile.TemporaryDirectory() as scratch:
         options.profile_file_prefix = str(Path(scratch, "profile"))
@@ -59,10 +60,11 @@ def profile(
     if len(steps) != len(logs):
         raise error("ONNX Runtime's profile is cut short", hint="ask for fewer `--tokens`")
 
-    shapes = {tuple(value.shape()) for value in driver.caches.values()}
+    caches = (state["name"] for state in contract["states"] if state["update"] != "replace")
+    shapes = {tuple(driver.caches[name].shape()) for name in caches}
     logged = warm_up.text + logs[-1].text
     copied, cache = profiling.cache_use(steps[-1], logged, shapes, contract["fixed_buffers"])
-    groups = described["plan"]["groups"] if device == contract["provider"] == "cuda" else []
+    groups = contract["kernels"] if logs_kernels and device == contract["provider"] else []
     return Profile(
         ort=onnxruntime().__version__,
         provider=device,

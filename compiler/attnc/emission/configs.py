@@ -8,10 +8,10 @@ from typing import Any
 from attnc import manifest as schema
 from attnc._version import __version__
 from attnc.emission import names
+from attnc.emission.contract import contract_of
 from attnc.emission.report import as_data
-from attnc.ir import masks
 from attnc.ir.model import Media
-from attnc.lowering.plan import GroupPlan, Plan
+from attnc.lowering.plan import Plan
 
 _IMAGE_PROCESSOR = "processor_config.json"
 _AUDIO_PROCESSOR = "audio_processor_config.json"
@@ -47,14 +47,12 @@ def manifest(
     plan: Plan, tokens: schema.Tokens, weights: schema.Weights | None, files: Sequence[str]
 ) -> schema.Manifest:
     ort, genai = plan.target.oldest_for(plan.relies_on)
-    owners = [layer.index for layer in plan.model.layers if layer.lender is None]
-    pairs = [(index, part) for index in owners for part in names.PARTS if plan.fixed_buffers]
     return {
         "format": schema.FORMAT,
         "attnc": __version__,
         "requires": {"onnxruntime": ort, "genai": genai if plan.io == "genai" else None},
-        "contract": _contract(plan),
-        "aliases": {names.present(*pair): names.past(*pair) for pair in pairs},
+        "contract": contract_of(plan),
+        "aliases": {s.output: s.name for s in plan.states if s.update in ("scatter", "ring")},
         "tokens": tokens,
         "weights": weights,
         "limits": list(plan.limits),
@@ -64,27 +62,26 @@ def manifest(
 
 
 def _decoder(plan: Plan) -> dict[str, Any]:
-    first = plan.model.layers[0].group
+    # genai reads each cache's shape from the graph, but wants these even if no layer attends.
+    sizes = ((group.heads, group.kv_heads, group.head_dim) for group in plan.model.groups)
+    heads, kv_heads, head_dim = next(sizes, (1, 1, 1))
     decoder: dict[str, Any] = {
         "filename": names.DECODER,
         "num_hidden_layers": len(plan.model.layers),
-        "num_attention_heads": first.heads,
-        "num_key_value_heads": first.kv_heads,
-        "head_size": first.head_dim,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_size": head_dim,
     }
     if plan.model.media:
         decoder["hidden_size"] = plan.model.media.image.program.result.width
-    if plan.target.provider == "cuda":
-        capture = {"enable_cuda_graph": "1"} if "graph_capture" in plan.spec.cache.needs else {}
-        decoder["session_options"] = {"provider_options": [{"cuda": capture}]}
-    if plan.uses("no_memory_pattern"):
-        decoder["session_options"] = {"enable_mem_pattern": False}
-    if rings := [planned for planned in plan.groups if planned.uses("ring")]:
+    if plan.session_options:
+        decoder["session_options"] = dict(plan.session_options)
+    if rings := [state for state in plan.states if state.update == "ring"]:
         decoder["sliding_window"] = {
             # genai allocates the sum of these two, and reads a slack of 0 as its own default.
-            "window_size": rings[0].slots - 1,
+            "window_size": rings[0].shape[1] - 1,
             "cache_slack": 1,
-            "layers": sorted(layer.index for planned in rings for layer in planned.owners),
+            "layers": sorted({ring.layer for ring in rings}),
             "slide_key_value_cache": False,
             "slide_inputs": False,
         }
@@ -97,49 +94,4 @@ def _media(media: Media) -> dict[str, Any]:
         "embedding": {"filename": names.EMBEDDING},
         "vision": {"filename": names.VISION, "config_filename": _IMAGE_PROCESSOR},
         "speech": speech if media.audio else dict.fromkeys(speech, ""),
-    }
-
-
-def _contract(plan: Plan) -> schema.Contract:
-    model = plan.model
-    blocks = masks.blocks_of(*(e for group in model.groups for e in (group.mask, group.bias)))
-    caches = [_cache(planned, layer.index) for planned in plan.groups for layer in planned.owners]
-    return {
-        "provider": plan.target.provider,
-        "dtype": plan.target.dtype,
-        "quant": plan.target.quant,
-        "io": plan.io,
-        "logits": plan.logits,
-        "capacity": plan.capacity,
-        "vocab": model.vocab,
-        "fixed_buffers": plan.fixed_buffers,
-        "caches": sorted(caches, key=lambda cache: cache["layer"]),
-        "windows": sorted({p.facts.reach for p in plan.groups if p.facts.reach < plan.capacity}),
-        "block_tokens": [list(b.tokens) for b in blocks if isinstance(b, masks.Runs)],
-        "prefix": max((b.length for b in blocks if isinstance(b, masks.Prefix)), default=0),
-        "media": _media_entry(model.media) if model.media else None,
-        "scores": [names.scores(layer.index) for layer in model.layers if layer.group.scores],
-    }
-
-
-def _cache(planned: GroupPlan, layer: int) -> schema.CacheEntry:
-    ring = planned.uses("ring")
-    return {
-        "layer": layer,
-        "kv_heads": planned.group.kv_heads,
-        "head_dim": planned.group.head_dim,
-        "slots": planned.slots,
-        "ring": ring,
-        # GroupQueryAttention shifts its rows to evict, after which no rewind at all is safe.
-        "reach": planned.slots + 1 if ring and planned.form == "gqa" else planned.facts.reach,
-    }
-
-
-def _media_entry(media: Media) -> schema.MediaEntry:
-    return {
-        "hidden": media.image.program.result.width,
-        "image_token": media.image.token,
-        "patch_width": media.image.input_width,
-        "audio_token": media.audio.token if media.audio else None,
-        "samples_per_token": media.audio.input_width if media.audio else None,
     }

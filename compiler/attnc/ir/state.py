@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
-from attnc.options import DType
+from attnc.options import StateType, StateUpdate
 
-Update = Literal["append", "scatter", "ring", "replace"]
+Update = StateUpdate
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class State:
     layer: int
     part: str
     shape: tuple[int, ...]
-    dtype: DType | None
+    dtype: StateType | None
     update: Update
     rewindable: bool
     reach: int | None = None

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from attnc.options import DType, Provider
+from attnc.options import Provider, StateType
 from attnc.runtime.libraries import onnxruntime, reporting
 from attnc.runtime.session import Array, Floats
 
 # NumPy has no bf16, so such a buffer holds plain 16-bit words and is bound by its ONNX type.
-_STORED_AS = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}
-_ONNX_TYPE = {"f32": 1, "f16": 10, "bf16": 16}
+_STORED_AS = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "int8": np.int8}
+_ONNX_TYPE = {"f32": 1, "f16": 10, "bf16": 16, "int8": 3}
 _PROVIDER_NAME = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4
 
@@ -28,20 +28,20 @@ class Buffer:
 
     value: Any
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: StateType
     device: Provider
 
     @staticmethod
-    def holding(array: Array, dtype: DType, device: Provider) -> Buffer:
+    def holding(array: Array, dtype: StateType, device: Provider) -> Buffer:
         value = onnxruntime().OrtValue.ortvalue_from_numpy(array, device, 0)
         return Buffer(value, array.shape, dtype, device)
 
     @staticmethod
-    def zeros(shape: tuple[int, ...], dtype: DType, device: Provider) -> Buffer:
+    def zeros(shape: tuple[int, ...], dtype: StateType, device: Provider) -> Buffer:
         return Buffer.holding(np.zeros(shape, _STORED_AS[dtype]), dtype, device)
 
     @staticmethod
-    def unfilled(shape: tuple[int, ...], dtype: DType, device: Provider) -> Buffer:
+    def unfilled(shape: tuple[int, ...], dtype: StateType, device: Provider) -> Buffer:
         allocate = onnxruntime().OrtValue.ortvalue_from_shape_and_type
         return Buffer(allocate(shape, _STORED_AS[dtype], device, 0), shape, dtype, device)
 
@@ -96,9 +96,14 @@ class LoadedGraph:
             return [outputs[index] for index in range(len(wanted))]
 
 
-def session_options(threads: int | None, memory_pattern: bool = True) -> Any:
+def session_options(threads: int | None, settings: Mapping[str, Any] | None = None) -> Any:
+    """`settings` are a contract's `session_options`."""
     options = onnxruntime().SessionOptions()
-    options.enable_mem_pattern = memory_pattern
+    for name, value in (settings or {}).items():
+        if hasattr(options, name):
+            setattr(options, name, value)
+        else:
+            options.add_session_config_entry(name, str(value))
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = _FATAL_ONLY  # a failure is raised, so it need not be logged too
     return options

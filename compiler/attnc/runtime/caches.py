@@ -1,37 +1,21 @@
-"""The driver's key and value buffers: fixed ones written in place, or ones that grow."""
+"""The driver's state buffers, allocated from the contract's list of states."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from attnc.manifest import CacheEntry, Contract, least_allocation
+from attnc.backends.registry import BACKENDS
+from attnc.manifest import Contract, StateEntry, least_allocation
 from attnc.options import Provider
 from attnc.runtime.binding import Buffer
 from attnc.runtime.session import Array
 
-_CUDA_ALIGNMENT = 16  # the fused kernels refuse a mask whose key length is not aligned
 
-
-def present_name(past: str) -> str:
-    return past.replace("past_key_values", "present", 1)
-
-
-def _entries(contract: Contract) -> Iterator[tuple[str, CacheEntry]]:
-    for cache in contract["caches"]:
-        for part in ("key", "value"):
-            yield f"past_key_values.{cache['layer']}.{part}", cache
-
-
-def _right_padded(counts: Sequence[int]) -> Array:
-    return (np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64)
-
-
-class FixedCaches:
-    """Each buffer is both a graph input and its output. They start as zeros, since a NaN in a
-    hidden slot would reach the result."""
+class States:
+    """Every state of one batch. `past` has each one's buffer, by the name of its input."""
 
     def __init__(
         self,
@@ -41,15 +25,88 @@ class FixedCaches:
         max_length: int,
         device: Provider,
     ) -> None:
-        max_length = max(max_length, least_allocation(contract))
-        if device == "cuda":
-            max_length += -max_length % _CUDA_ALIGNMENT
+        self._outputs = {state["name"]: state["output"] for state in contract["states"]}
+        replaced = [state for state in contract["states"] if state["update"] == "replace"]
+        slotted = [state for state in contract["states"] if state["update"] != "replace"]
+        self._replaced = _ReplacedStates(replaced, batch, device)
+        self._caches: _FixedCaches | _GrowingCaches
+        if contract["fixed_buffers"]:
+            max_length = max(max_length, least_allocation(contract))
+            self._caches = _FixedCaches(slotted, shapes, batch, max_length, device)
+        else:
+            self._caches = _GrowingCaches(slotted, batch, device)
+        self._present: dict[str, Buffer] = {}
+
+    @property
+    def past(self) -> dict[str, Buffer]:
+        return self._caches.past | self._replaced.past
+
+    def mask(self, lengths: Sequence[int], counts: Sequence[int]) -> Array:
+        """`attention_mask` for rows that hold `lengths` tokens and send `counts` more."""
+        return self._caches.mask(lengths, counts)
+
+    def present(self, width: int) -> dict[str, Buffer]:
+        """The buffers that a step of `width` tokens writes, by the name of their output."""
+        self._present = self._caches.present(width)
+        buffers = self._present | self._replaced.spare
+        return {self._outputs[name]: buffer for name, buffer in buffers.items()}
+
+    def keep(self, mask: Array) -> None:
+        """Adopt what the step wrote."""
+        self._caches.keep(self._present, mask)
+        self._replaced.keep()
+
+    def cut(self, lengths: Sequence[int]) -> None:
+        """Follow a rewind that the sequences' rules have allowed."""
+        self._caches.cut(lengths)
+        self._replaced.cut(lengths)
+
+
+def _right_padded(counts: Sequence[int]) -> Array:
+    return (np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64)
+
+
+class _ReplacedStates:
+    """A step reads one buffer and writes a spare, so a step that fails has changed nothing."""
+
+    def __init__(self, states: Sequence[StateEntry], batch: int, device: Provider) -> None:
+        self.past, self.spare = (
+            {s["name"]: Buffer.zeros((batch, *s["shape"]), s["dtype"], device) for s in states}
+            for _ in range(2)
+        )
+
+    def keep(self) -> None:
+        self.past, self.spare = self.spare, self.past
+
+    def cut(self, lengths: Sequence[int]) -> None:
+        """A row is either kept whole or emptied."""
+        if all(lengths):
+            return
+        for buffer in self.past.values():
+            rows = buffer.value.numpy().copy()
+            rows[np.array(lengths) == 0] = 0
+            buffer.value.update_inplace(rows)
+
+
+class _FixedCaches:
+    """Each buffer is both a graph input and its output. They start as zeros, since a NaN in a
+    hidden slot would reach the result."""
+
+    def __init__(
+        self,
+        states: Sequence[StateEntry],
+        shapes: Mapping[str, Sequence[Any]],
+        batch: int,
+        max_length: int,
+        device: Provider,
+    ) -> None:
+        max_length = BACKENDS[device].aligned(max_length)
         self.past: dict[str, Buffer] = {}
-        for name, cache in _entries(contract):
-            declared = shapes[name][2]
-            slots = declared if isinstance(declared, int) else min(cache["slots"], max_length)
-            shape = (batch, cache["kv_heads"], slots, cache["head_dim"])
-            self.past[name] = Buffer.zeros(shape, contract["dtype"], device)
+        for state in states:
+            (heads, most, width), declared = state["shape"], shapes[state["name"]][2]
+            slots = declared if isinstance(declared, int) else min(most, max_length)
+            shape = (batch, heads, slots, width)
+            self.past[state["name"]] = Buffer.zeros(shape, state["dtype"], device)
 
     def mask(self, lengths: Sequence[int], counts: Sequence[int]) -> Array:
         return np.hstack([_right_padded(lengths), _right_padded(counts)])
@@ -64,16 +121,14 @@ class FixedCaches:
         """Slots beyond a row's length are never read, so they can stay as they are."""
 
 
-class GrowingCaches:
+class _GrowingCaches:
     """Each step makes longer buffers. A slot is a column of the mask, padding included."""
 
-    def __init__(self, contract: Contract, batch: int, device: Provider) -> None:
+    def __init__(self, states: Sequence[StateEntry], batch: int, device: Provider) -> None:
         self._mask: Array = np.zeros((batch, 0), np.int64)
         self.past = {
-            name: Buffer.zeros(
-                (batch, cache["kv_heads"], 0, cache["head_dim"]), contract["dtype"], device
-            )
-            for name, cache in _entries(contract)
+            s["name"]: Buffer.zeros((batch, s["shape"][0], 0, s["shape"][2]), s["dtype"], device)
+            for s in states
         }
 
     def mask(self, lengths: Sequence[int], counts: Sequence[int]) -> Array:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from attnc import manifest
+from attnc.backends.registry import HOST
 from attnc.diagnostics import did_you_mean, error
 from attnc.options import StrPath
 from attnc.runtime import binding
 from attnc.runtime.binding import Buffer, LoadedGraph
-from attnc.runtime.caches import FixedCaches, GrowingCaches, present_name
+from attnc.runtime.caches import States
 from attnc.runtime.media import PIXELS, SAMPLES, checked_media
 from attnc.runtime.sequences import SequenceState, rules_of
 from attnc.runtime.session import Array, Floats, MediaInputs, Rows, chosen_length, chosen_provider
@@ -64,7 +65,7 @@ class Driver:
     @property
     def caches(self) -> dict[str, Any]:
         """The `onnxruntime.OrtValue` behind each `past_key_values` input."""
-        return {name: buffer.value for name, buffer in self._caches.past.items()}
+        return {name: buffer.value for name, buffer in self._states.past.items()}
 
     @property
     def session(self) -> Any:
@@ -83,20 +84,20 @@ class Driver:
         width = max(counts)
         pad = self._manifest["tokens"]["pad"]
         ids = np.array([row + [pad] * (width - len(row)) for row in step], np.int64)
-        mask = self._caches.mask(self.lengths, counts)
+        mask = self._states.mask(self.lengths, counts)
         inputs: dict[str, Array | Buffer] = {
             "input_ids": ids,
             "attention_mask": mask,
             **self._positions(counts),
             **self._embedded(ids, given),
-            **self._caches.past,
+            **self._states.past,
         }
-        present = self._caches.present(width)
+        present = self._states.present(width)
         names = ["logits", *self._contract["scores"]]
 
         self._sequences.begin(width)
-        values = self._decoder.run(inputs, names, {present_name(n): b for n, b in present.items()})
-        self._caches.keep(present, mask)
+        values = self._decoder.run(inputs, names, present)
+        self._states.keep(mask)
         self._sequences.finish(step)
 
         self._outputs = dict(zip(names, map(binding.as_floats, values), strict=True))
@@ -114,10 +115,11 @@ class Driver:
     def rewind(self, length: int | Sequence[int]) -> None:
         """Keep the first `length` tokens of every row, or a list's length for each row.
 
-        Refused if a ring has dropped keys that the next token needs, or if it would cut a block.
+        Refused if a ring has dropped keys that the next token needs, if it would cut a block, or
+        if the model has a recurrent state and a row would be neither kept whole nor emptied.
         """
         self._sequences.rewind(length)
-        self._caches.cut(self.lengths)
+        self._states.cut(self.lengths)
 
     def reset(self, batch: int | None = None) -> None:
         """Start again with new, empty caches, and with another number of rows if one is given."""
@@ -125,21 +127,17 @@ class Driver:
 
     def _start(self, batch: int) -> None:
         sequences = SequenceState(self._rules, batch)
-        self._caches: FixedCaches | GrowingCaches
-        if self._contract["fixed_buffers"]:
-            self._caches = FixedCaches(
-                self._contract, self._decoder.inputs, batch, self._rules.max_length, self._provider
-            )
-        else:
-            self._caches = GrowingCaches(self._contract, batch, self._provider)
+        shapes, room = self._decoder.inputs, self._rules.max_length
+        self._states = States(self._contract, shapes, batch, room, self._provider)
         self._sequences = sequences
         self._outputs = {}
 
     def _load(self, name: str, options: Any = None) -> LoadedGraph:
         oldest = self._manifest["requires"]["onnxruntime"]
         hint = f"it needs ONNX Runtime {oldest} or later, on {self._contract['provider']}"
-        unplanned = self._manifest["plan"]["decisions"]["no_memory_pattern"]["on"]
-        options = options or binding.session_options(self._threads, memory_pattern=not unplanned)
+        options = options or binding.session_options(
+            self._threads, self._contract["session_options"]
+        )
         return LoadedGraph(self._folder / name, self._provider, options, hint)
 
     def _positions(self, counts: Sequence[int]) -> dict[str, Array]:
@@ -161,12 +159,12 @@ class Driver:
             ("vision.onnx", PIXELS, "image_features"),
             ("audio.onnx", SAMPLES, "audio_features"),
         ):
-            inputs[features] = Buffer.zeros((0, hidden), dtype, "cpu")
+            inputs[features] = Buffer.zeros((0, hidden), dtype, HOST.provider)
             if source in media:
                 [value] = self._media_graph(file).run(media, [features])
-                inputs[features] = Buffer(value, (value.shape()[-2], hidden), dtype, "cpu")
+                inputs[features] = Buffer(value, (value.shape()[-2], hidden), dtype, HOST.provider)
         [value] = self._media_graph("embedding.onnx").run(inputs, ["inputs_embeds"])
-        return {"inputs_embeds": Buffer(value, (*ids.shape, hidden), dtype, "cpu")}
+        return {"inputs_embeds": Buffer(value, (*ids.shape, hidden), dtype, HOST.provider)}
 
     def _media_graph(self, name: str) -> LoadedGraph:
         if name not in self._media_graphs:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
+from attnc.backends.registry import BACKENDS
+from attnc.manifest import KernelEntry
+from attnc.options import Provider
 from attnc.runtime.native_log import Log
 from attnc.runtime.trace import Ran
 
@@ -46,7 +49,7 @@ class Profile:
     """
 
     ort: str
-    provider: str
+    provider: Provider
     length: int
     tokens: int
     operators: tuple[OperatorTime, ...]
@@ -64,11 +67,10 @@ class Profile:
             ran = " and ".join(use.ran) or "not in the log"
             mark = " (differs)" if use.ran and use.ran != (use.predicted,) else ""
             lines.append(f"{use.group} {use.phase}: predicted {use.predicted}, ran {ran}{mark}")
-        if self.provider == "cuda":
+        if (backend := BACKENDS[self.provider]).separate_device:
             lines.append(f"copies between host and device: {len(self.transfers)}")
-            lines.append(
-                "note: CUDA kernels are queued, so these times are mostly those of launches"
-            )
+            queued = f"{backend.label} kernels are queued"
+            lines.append(f"note: {queued}, so these times are mostly those of launches")
         return "\n".join(lines)
 
     def _table(self, phase: str, title: str) -> Iterator[str]:
@@ -124,7 +126,10 @@ def cache_use(
 
 
 def kernel_uses(
-    groups: Sequence[Mapping[str, Any]], phase: str, steps: Sequence[Step], logs: Sequence[Log]
+    groups: Sequence[KernelEntry],
+    phase: Literal["prefill", "decode"],
+    steps: Sequence[Step],
+    logs: Sequence[Log],
 ) -> Iterator[KernelUse]:
     found = [
         pair
@@ -133,7 +138,7 @@ def kernel_uses(
     ]
     for group in groups:
         ran = sorted({kernel for layer, kernel in found if layer in group["layers"]})
-        yield KernelUse(group["name"], phase, group["kernels"][phase]["kernel"], tuple(ran))
+        yield KernelUse(group["group"], phase, group[phase], tuple(ran))
 
 
 def _kernels_by_layer(phase: str, step: Step, logged: Sequence[str]) -> Iterator[tuple[int, str]]:

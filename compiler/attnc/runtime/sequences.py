@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnc.diagnostics import error
-from attnc.manifest import Contract
+from attnc.manifest import Contract, StateEntry
 from attnc.runtime.session import Rows
 
 
@@ -27,14 +27,15 @@ class Rules:
     blocks: tuple[frozenset[int], ...] = ()
     prefix: int = 0
     rows_start_together: bool = True
+    recurrent: bool = False  # some state is replaced by each step, so there is no way back
 
 
 def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> Rules:
     """Without `wrapped_rewinds`, a ring that has wrapped allows no rewind but to 0."""
     rings = (
-        Ring(cache["slots"], cache["reach"] if wrapped_rewinds else max_length)
-        for cache in contract["caches"]
-        if cache["ring"]
+        Ring(state["shape"][1], _reach(state) if wrapped_rewinds else max_length)
+        for state in contract["states"]
+        if state["update"] == "ring"
     )
     blocks = tuple(map(frozenset, contract["block_tokens"]))
     return Rules(
@@ -45,7 +46,13 @@ def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> R
         prefix=contract["prefix"],
         # A mask would show an empty row beside a started one as padding on the left.
         rows_start_together=contract["io"] == "genai",
+        recurrent=any(state["update"] == "replace" for state in contract["states"]),
     )
+
+
+def _reach(ring: StateEntry) -> int:
+    """A reach beyond the slots stops every rewind once the ring has wrapped."""
+    return ring["reach"] if ring["rewindable"] and ring["reach"] else ring["shape"][1] + 1
 
 
 class SequenceState:
@@ -163,6 +170,12 @@ class SequenceState:
             raise error(f"cannot rewind to {kept} tokens: row {index} holds {len(held)}")
         if kept in (0, len(held)):
             return
+        if self.rules.recurrent:
+            raise error(
+                f"cannot rewind row {index} to {kept} tokens: a recurrent or convolution state "
+                "keeps no earlier version of itself",
+                hint="rewind to 0 and send the tokens again",
+            )
         around = {held[kept - 1], held[kept]}
         if kept < self.rules.prefix or any(around <= block for block in self.rules.blocks):
             raise error(

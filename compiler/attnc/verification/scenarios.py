@@ -40,7 +40,8 @@ class Subject:
 
     Text avoids the `reserved` ids, and is cut from `corpus` if there is one. `long` is the least
     length of the long prompt. `tail` adds decode steps to each scenario. `batch_turns` says that a
-    batch can take several tokens twice, and `genai_rewinds` that genai can cut the caches.
+    batch can take several tokens twice, and `genai_rewinds` that genai can cut the caches. A
+    `recurrent` model rewinds only to 0.
     """
 
     vocab: int
@@ -56,6 +57,7 @@ class Subject:
     tail: int = 0
     batch_turns: bool = True
     genai_rewinds: bool = True
+    recurrent: bool = False
 
 
 def subject_of(manifest: Manifest) -> Subject:
@@ -63,7 +65,6 @@ def subject_of(manifest: Manifest) -> Subject:
     media = contract["media"]
     reserved = marker_tokens(contract) | {tokens["pad"], *tokens["stop"]}
     image = media["image_token"] if media else None
-    rewinds = manifest["plan"]["abilities"]["rewind"]["available"]
     return Subject(
         vocab=contract["vocab"],
         capacity=contract["capacity"],
@@ -73,8 +74,9 @@ def subject_of(manifest: Manifest) -> Subject:
         block_tokens=tuple(block[0] for block in contract["block_tokens"] if image not in block),
         prefix=contract["prefix"],
         media=media,
-        batch_turns=all(group["form"] != "gqa" for group in manifest["plan"]["groups"]),
-        genai_rewinds=contract["fixed_buffers"] or rewinds,
+        batch_turns=contract["batch_turns"],
+        genai_rewinds=contract["fixed_buffers"] or contract["abilities"]["rewind"],
+        recurrent=any(state["update"] == "replace" for state in contract["states"]),
     )
 
 
@@ -118,7 +120,7 @@ class _Writer:
         """It goes back before any ring wraps, which is as far as every runtime allows."""
         kept = max(self.subject.prefix, min(self.windows[0] // 2, 4), 1)
         dropped = min(self.windows[0] - kept, 4) if self.subject.windows else 4
-        if dropped < 1 or kept + dropped > self.subject.capacity:
+        if self.subject.recurrent or dropped < 1 or kept + dropped > self.subject.capacity:
             return ()
         rest = self.cut([kept, 2, 1, self.window + 1, 1])[1:]
         first = Step((self.text[:kept] + self.words(dropped),))

@@ -1,0 +1,83 @@
+"""What a driver must know of a model, from the graph's own plan."""
+
+from __future__ import annotations
+
+from attnc import manifest as schema
+from attnc.emission import names
+from attnc.ir import masks
+from attnc.ir.model import Media
+from attnc.ir.state import State
+from attnc.lowering.plan import GroupPlan, Plan
+
+
+def contract_of(plan: Plan) -> schema.Contract:
+    model, states = plan.model, plan.states
+    return {
+        "provider": plan.target.provider,
+        "dtype": plan.target.dtype,
+        "quant": plan.target.quant,
+        "io": plan.io,
+        "logits": plan.logits,
+        "capacity": plan.capacity,
+        "vocab": model.vocab,
+        "fixed_buffers": plan.fixed_buffers,
+        "caches": [_cache(state) for state in states if state.part == "key"],
+        "windows": sorted({p.facts.reach for p in plan.groups if p.facts.reach < plan.capacity}),
+        "block_tokens": [list(b.tokens) for b in model.blocks if isinstance(b, masks.Runs)],
+        "prefix": max((b.length for b in model.blocks if isinstance(b, masks.Prefix)), default=0),
+        "media": _media(model.media) if model.media else None,
+        "scores": [names.scores(layer.index) for layer in model.attending if layer.group.scores],
+        "states": [_state(state) for state in states],
+        "session_options": {
+            k: v for k, v in plan.session_options.items() if k != "provider_options"
+        },
+        "kernels": [_kernels(planned) for planned in plan.groups],
+        "batch_turns": all(planned.form != "gqa" for planned in plan.groups),
+        "abilities": {need: why is None for need, why in plan.abilities.items()},
+    }
+
+
+def _state(state: State) -> schema.StateEntry:
+    assert state.dtype
+    return {
+        "name": state.name,
+        "output": state.output,
+        "layer": state.layer,
+        "shape": list(state.shape),
+        "dtype": state.dtype,
+        "update": state.update,
+        "rewindable": state.rewindable,
+        "reach": state.reach,
+    }
+
+
+def _cache(key: State) -> schema.CacheEntry:
+    heads, slots, width = key.shape
+    assert key.reach is not None
+    return {
+        "layer": key.layer,
+        "kv_heads": heads,
+        "head_dim": width,
+        "slots": slots,
+        "ring": key.update == "ring",
+        "reach": key.reach if key.rewindable else slots + 1,
+    }
+
+
+def _kernels(planned: GroupPlan) -> schema.KernelEntry:
+    return {
+        "group": planned.group.name,
+        "layers": [layer.index for layer in planned.layers],
+        "prefill": planned.kernels["prefill"].kernel,
+        "decode": planned.kernels["decode"].kernel,
+    }
+
+
+def _media(media: Media) -> schema.MediaEntry:
+    return {
+        "hidden": media.image.program.result.width,
+        "image_token": media.image.token,
+        "patch_width": media.image.input_width,
+        "audio_token": media.audio.token if media.audio else None,
+        "samples_per_token": media.audio.input_width if media.audio else None,
+    }
