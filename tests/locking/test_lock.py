@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import attnc
+from attnc.locking.record import record
 from tests.support.built import command
 from tests.support.handmade import contents
 
@@ -116,6 +117,60 @@ def test_the_cause_is_named(spec, version, edited, cause):
 def test_another_attnc_with_the_same_plan_is_current(spec):
     edit_lock(spec, lambda data: data.update(attnc="0.0.9"))
     assert attnc.check(spec.spec, locked=True).ok
+
+
+def as_released(data):
+    """0.1.0 recorded less."""
+    data["attnc"] = "0.1.0"
+    del data["canonical_form"]
+    for target in data["targets"].values():
+        del target["weights"], target["revision"]
+
+
+@pytest.mark.parametrize("new", ['"other"', '"checkpoint", revision = "v2"'])
+def test_another_checkpoint_makes_it_stale_unless_it_records_none(spec, new):
+    attnc.lock(spec.spec)
+    spec.edit('"checkpoint"', new)
+    paths = {change.path for change in attnc.check(spec.spec, locked=True).changes}
+    assert paths == {("revision",) if "revision" in new else ("weights",)}
+    edit_lock(spec, as_released)
+    spec.edit(new, '"checkpoint"')
+    assert attnc.check(spec.spec, locked=True).ok
+
+
+def test_what_a_later_attnc_adds_to_a_record_leaves_a_released_lock_current(spec, monkeypatch):
+    def later(plan):
+        made = record(plan) | {"novelty": True}
+        made["abilities"]["novelty"] = True
+        made["optimisations"].append("novelty")
+        made["attention"]["all"]["novelty"] = {"prefill": 1}
+        made["attention"]["all"]["optimisations"].append("novelty")
+        made["graphs"]["model.onnx"]["operators"] |= operators
+        return made
+
+    operators = {}
+    edit_lock(spec, as_released)
+    monkeypatch.setattr("attnc.commands.lock.record", later)
+    assert attnc.check(spec.spec, locked=True).ok
+    operators["Novelty"] = 1
+    result = attnc.check(spec.spec, locked=True)
+    assert {c.path[-1] for c in result.changes} == {"Novelty"} and "a newer attnc" in result.cause
+
+
+def test_an_unchanged_spec_never_computes_something_else(spec):
+    def age(data):
+        as_released(data)
+        data["targets"]["cpu"]["mathematics"] = "0" * 16
+
+    edit_lock(spec, age)
+    report = str(attnc.check(spec.spec, locked=True))
+    assert "the cause is a newer attnc" in report and "something else" not in report
+
+
+def test_later_digests_are_refused(spec):
+    edit_lock(spec, lambda data: data.update(canonical_form=2))
+    with pytest.raises(attnc.AttncError, match="newer attnc"):
+        attnc.check(spec.spec, locked=True)
 
 
 @pytest.mark.parametrize("junk", [None, 3, "x\x1b", [], [{}], {"a": {"b": [1]}}, 10**400])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
@@ -12,9 +12,11 @@ from attnc.commands.arguments import Progress, quiet
 from attnc.commands.plan import plan
 from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
 from attnc.frontend.modules import read_files
+from attnc.ir import canonical
 from attnc.locking import lockfile
 from attnc.locking.changes import Change, compare, describe
 from attnc.locking.digests import wording
+from attnc.locking.older import as_known_to
 from attnc.locking.pins import with_pin
 from attnc.locking.record import Record, record
 from attnc.options import Options, StrPath, check_names
@@ -31,6 +33,7 @@ class Checked:
     changes: tuple[Change, ...]
     cause: str | None
     warnings: tuple[Diagnostic, ...]
+    _edited: bool = field(default=True, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -40,7 +43,7 @@ class Checked:
         if self.ok:
             return f"{self.spec}: ok ({', '.join(self.targets)})"
         heading = f"{lockfile.path_for(self.spec)} is stale: {self.cause}"
-        return "\n".join([heading, *describe(self.changes)])
+        return "\n".join([heading, *describe(self.changes, edited=self._edited)])
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def lock(spec: StrPath, *, progress: Progress = quiet) -> Path:
     records, warnings = _records(path, {})
     for each in warnings:
         progress(each)
-    return lockfile.write(path, lockfile.Lock(__version__, wording(read_files(path)), records))
+    new = lockfile.Lock(__version__, canonical.FORM, wording(read_files(path)), records)
+    return lockfile.write(path, new)
 
 
 def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) -> Checked:
@@ -85,8 +89,11 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
         return Checked(path, tuple(records), (), None, warnings)
     old = lockfile.read(path)
     every = options.get("target") is None
-    changes = compare({n: r for n, r in old.targets.items() if every or n in records}, records)
-    return Checked(path, tuple(records), changes, _cause(path, old) if changes else None, warnings)
+    before = {name: kept for name, kept in old.targets.items() if every or name in records}
+    changes = compare(before, as_known_to(old, records) if _is_older(old) else records)
+    edited = old.spec != wording(read_files(path))
+    cause = _cause(old, edited) if changes else None
+    return Checked(path, tuple(records), changes, cause, warnings, edited)
 
 
 def bump(spec: StrPath, *, write: bool = False, **options: Unpack[Options]) -> Bumped:
@@ -145,11 +152,14 @@ def _write_pin(spec: Path, records: Mapping[str, Record]) -> tuple[Path, ...]:
         raise
 
 
-def _cause(spec: Path, old: lockfile.Lock) -> str:
-    edited = old.spec != wording(read_files(spec))
-    if old.attnc == __version__:
+def _is_older(old: lockfile.Lock) -> bool:
+    return old.canonical_form is None or is_newer(__version__, old.attnc)
+
+
+def _cause(old: lockfile.Lock, edited: bool) -> str:
+    if old.attnc == __version__ and not _is_older(old):
         return "the spec has changed" if edited else "the lock was edited, or attnc itself was"
-    age = "a newer" if is_newer(__version__, old.attnc) else "an older"
+    age = "a newer" if _is_older(old) else "an older"
     versions = f"{age} attnc ({__version__}) than the one that wrote the lock ({old.attnc})"
     if edited:
         return f"the spec has changed, and this is {versions}"

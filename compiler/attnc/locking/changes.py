@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from attnc.planning.report import size
+from attnc.emission.report import size
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,14 @@ def compare(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[Change
     return tuple(Change(path[0], path[1:], a, b) for path, a, b in _differences((), before, after))
 
 
-def describe(changes: Sequence[Change]) -> list[str]:
+def describe(changes: Sequence[Change], *, edited: bool = True) -> list[str]:
+    """Unless the spec was `edited`, a new digest shows only that attnc has changed."""
     lines = []
     for target, own in groupby(changes, lambda change: change.target):
         lines.append(f"target {target}")
         for (counts, path), run in groupby(own, _heading):
             alike = list(run)
-            text = ", ".join(map(_count, alike)) if counts else _difference(alike[0])
+            text = ", ".join(map(_count, alike)) if counts else _difference(alike[0], edited)
             line = f"{'.'.join(path)}: {text}" if path else text
             wrapped = textwrap.wrap(line, 100, initial_indent="  ", subsequent_indent="      ")
             lines += [part.replace("\N{NO-BREAK SPACE}", " ") for part in wrapped]
@@ -62,7 +63,7 @@ def _count(change: Change) -> str:
     return "\N{NO-BREAK SPACE}".join(parts)
 
 
-def _difference(change: Change) -> str:
+def _difference(change: Change, edited: bool) -> str:
     path, before, after = change.path, change.before, change.after
     if isinstance(before, dict) or isinstance(after, dict):
         return "added" if before is None else "removed" if after is None else "replaced"
@@ -75,7 +76,8 @@ def _difference(change: Change) -> str:
     if path[:1] == ("abilities",):
         return "gained" if after else "lost"
     if path == ("mathematics",):
-        return f"{_shown(before)} -> {_shown(after)} (the model computes something else)"
+        why = "the model computes something else" if edited else "attnc writes it in other terms"
+        return f"{_shown(before)} -> {_shown(after)} ({why})"
     whole = isinstance(before, int) and isinstance(after, int) and max(before, after) < 2**63
     if path and path[-1].endswith("_bytes") and whole:
         return f"{before} -> {after} ({size(before)} -> {size(after)})"

@@ -6,10 +6,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from attnc.diagnostics import AttncError, error
+from attnc.ir import canonical
 from attnc.locking.record import Record
 from attnc.textfiles import read_json, read_text, replace_file
 
@@ -22,9 +23,13 @@ _MARK = re.compile(r'^\W*"attnc_lock": *([0-9]{1,9})\b', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Lock:
-    """Only `targets` can be stale. The version and the spec's digest then tell why."""
+    """Only `targets` can be stale. The version and the spec's digest then tell why.
+
+    `canonical_form` is the version of the digests. attnc 0.1.0 used form 1 and did not state it.
+    """
 
     attnc: str
+    canonical_form: int | None
     spec: str
     targets: Mapping[str, Record]
 
@@ -42,9 +47,11 @@ def read(spec: Path) -> Lock:
         data = read_json(path)
     except AttncError:
         data = {}
-    lock = Lock(*(data.get(key) for key in ("attnc", "spec", "targets")))  # type: ignore[arg-type]
+    lock = Lock(*(data.get(field.name) for field in fields(Lock)))  # type: ignore[arg-type]
     if not (isinstance(lock.attnc, str) and isinstance(lock.targets, dict)):
         raise error(f"{path} is damaged, perhaps by a merge", hint=again)
+    if lock.canonical_form not in (None, canonical.FORM):
+        raise error(f"{path} has the digests of a newer attnc", hint="upgrade attnc")
     return lock
 
 

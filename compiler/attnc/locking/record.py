@@ -8,19 +8,22 @@ from typing import Any
 
 from attnc.emission import graphs
 from attnc.emission.graph import Graph
-from attnc.locking.digests import mathematics
-from attnc.planning.plan import Decision, GroupPlan, Plan
-from attnc.planning.report import as_data, ranges
+from attnc.emission.report import as_data, ranges
+from attnc.ir.canonical import mathematics
+from attnc.lowering.plan import Decision, GroupPlan, Plan
 
 Record = dict[str, Any]
 
 
 def record(plan: Plan) -> Record:
     target = plan.target
+    checkpoint = plan.model.checkpoint
     ort, genai = target.oldest_for(plan.relies_on)
     return {
         **{field: value for field, value in as_data(plan)["target"].items() if field != "name"},
         "quant_overrides": dict(target.quant_overrides),
+        "weights": checkpoint.location if checkpoint else None,
+        "revision": checkpoint.revision if checkpoint else None,
         "mathematics": mathematics(plan.model),
         "requires": {"ort": ort, "genai": genai},
         "features": dict(sorted(plan.spec.features.items())),
