@@ -11,6 +11,8 @@ from urllib.parse import urlparse
 import pytest
 from huggingface_hub import constants
 
+from attnc import AttncError
+from attnc.checkpoints import hub as client
 from attnc.checkpoints.locate import locate, pinned_revision
 from attnc.ir.model import Checkpoint
 from tests.support.handmade import contents
@@ -22,14 +24,18 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlparse(self.path).path
         hub.requests.append(path)
-        headers, status, body = {"X-Repo-Commit": COMMIT}, 200, b""
-        if hub.refusal:
+        headers, status, body = {"X-Repo-Commit": hub.commit}, 200, b""
+        if hub.busy and hub.busy in path:
+            status, hub.busy = 503, None
+        elif COMMIT in path and hub.commit != COMMIT:
+            status, headers["X-Error-Code"] = 404, "RevisionNotFound"
+        elif hub.refusal:
             status, headers["X-Error-Code"] = hub.refusal
         elif path.startswith("/api/"):
             files = [{"rfilename": name} for name in contents(hub.folder)]
-            body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": files}).encode()
+            body = json.dumps({"id": "owner/model", "sha": hub.commit, "siblings": files}).encode()
         else:
-            body = (hub.folder / path.partition(f"{COMMIT}/")[2]).read_bytes()
+            body = (hub.folder / path.split("/", 5)[5]).read_bytes()
             headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
@@ -48,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(handmade, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.requests, server.refusal = handmade.folder, [], None
+    server.commit, server.busy = COMMIT, None
+    monkeypatch.setattr(client, "_PAUSES", (0, 0))
     url = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": url,
@@ -98,6 +106,35 @@ def test_offline_a_model_that_another_program_cached_is_used(handmade, hub, monk
     shutil.rmtree(handmade.root / "cache")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(hub.checkpoint) == folder
+
+
+@pytest.mark.parametrize("refusal", [(401, "Other"), (403, "GatedRepo"), (404, "RevisionNotFound")])
+def test_a_whole_cache_is_used_whatever_the_hub_says(handmade, hub, refusal):
+    handmade.shard()
+    folder = locate(hub.checkpoint)
+    shutil.rmtree(handmade.root / "cache")
+    hub.refusal = refusal
+    assert locate(hub.checkpoint) == folder
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(AttncError) as raised:
+        locate(hub.checkpoint)
+    assert "None" not in str(raised.value)
+
+
+@pytest.mark.parametrize("request_for", ["/api/", "config.json", "model.safetensors"])
+def test_a_busy_hub_is_asked_again(handmade, hub, request_for):
+    hub.busy = request_for
+    assert contents(locate(hub.checkpoint)) == contents(handmade.folder) and hub.busy is None
+
+
+def test_when_a_half_cached_commit_has_gone_its_branch_is_fetched_anew(handmade, hub):
+    locate(hub.checkpoint, weights=False)
+    hub.commit = "d1" * 20
+    folder = locate(hub.checkpoint)
+    assert folder.name == hub.commit == pinned_revision("owner/model", None)
+    assert contents(folder) == contents(handmade.folder)
+    with pytest.raises(AttncError, match=f"no revision `{COMMIT}`"):
+        locate(Checkpoint("owner/model", COMMIT, handmade.root, None))
 
 
 def test_a_repository_in_the_cache_stands_for_its_snapshot(handmade, hub, refused):

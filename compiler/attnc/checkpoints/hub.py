@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from attnc.checkpoints import memo
 from attnc.checkpoints.disk import require_space
@@ -17,86 +19,98 @@ from attnc.ir.model import Checkpoint
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = (*CONFIGS, *TOKENIZER_FILES)
-
-
-class _Unreachable(AttncError):
-    """The hub gave no answer, so what the cache holds is the best there is."""
+_PAUSES = (0.5, 2.0)  # seconds before each further try
+_Result = TypeVar("_Result")
 
 
 def fetch(checkpoint: Checkpoint, *, weights: bool) -> Path:
     """The snapshot's folder. A revision that is already whole in the cache needs no network."""
     hub_id, revision = checkpoint.location, checkpoint.revision
-    cached = snapshot_in(_repository(hub_id), revision)
+    cached = _cached(hub_id, revision)
     listed = memo.recall(f"files of {hub_id} at {cached.name}") if cached else None
     if cached and listed and not _absent(cached, listed, weights):
         return cached
+    # Another tool filled the cache, and may have left files out. Only the hub can tell.
+    usable = cached if cached and not listed and (not weights or _has_weights(cached)) else None
     try:
         with _explained(hub_id, revision, checkpoint.span):
-            commit, sizes = _listing(hub_id, cached.name if cached else revision)
-            folder = _repository(hub_id) / "snapshots" / commit
-            if weights and not any(name.endswith(".safetensors") for name in sizes):
-                raise error(
-                    f"`{hub_id}` has no safetensors file",
-                    checkpoint.span,
-                    NO_PICKLES if any(name.endswith(PICKLES) for name in sizes) else None,
-                )
-            for _ in ("the index", "the shards that it lists"):
-                _download(hub_id, commit, _absent(folder, list(sizes), weights), sizes)
-    except _Unreachable:
-        if cached and not listed and (not weights or any(cached.glob("*.safetensors"))):
-            return cached
+            return _retried(lambda: _complete(checkpoint, cached, bool(usable), weights))
+    except AttncError:
+        if usable:
+            return usable
         raise
-    memo.remember(f"files of {hub_id} at {commit}", list(sizes))
-    _write_reference(_repository(hub_id), revision or "main", commit)
-    return folder
 
 
 def pinned_revision(hub_id: str, revision: str | None) -> str:
     """The commit that `fetch` gives for a branch or a tag: the cache's, or else the hub's."""
     if revision and _COMMIT.fullmatch(revision):
         return revision
-    if cached := snapshot_in(_repository(hub_id), revision):
+    if cached := _cached(hub_id, revision):
         return cached.name
     with _explained(hub_id, revision, None):
-        return _listing(hub_id, revision)[0]
+        return _retried(lambda: _listing(hub_id, revision))[0]
 
 
-def snapshot_in(repository: Path, revision: str | None) -> Path | None:
-    commit = revision or "main"
-    if (reference := _reference(repository, commit)) and reference.is_file():
-        commit = reference.read_text(errors="replace").strip()
-    snapshot = repository / "snapshots" / commit
-    return snapshot if _COMMIT.fullmatch(commit) and snapshot.is_dir() else None
+def _cached(hub_id: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    with suppress(errors.HFValidationError):  # the request that follows says so
+        for name in (*_SMALL_FILES, SINGLE, INDEX):
+            if isinstance(file := try_to_load_from_cache(hub_id, name, revision=revision), str):
+                return Path(file).parent
+    return None
 
 
-def _reference(repository: Path, revision: str) -> Path | None:
-    plain = re.fullmatch(r"(\w[\w.+-]{0,99}/){0,8}\w[\w.+-]{0,99}", revision)
-    return repository / "refs" / revision if plain and not _COMMIT.fullmatch(revision) else None
+def _has_weights(snapshot: Path) -> bool:
+    names = [path.name for path in snapshot.iterdir()]
+    return any(n.endswith(".safetensors") for n in names) and not _absent(snapshot, names, True)
 
 
-def _write_reference(repository: Path, revision: str, commit: str) -> None:
-    """The hub's client records a branch only when asked for one, and it was asked for a commit."""
-    if (reference := _reference(repository, revision)) and not snapshot_in(repository, revision):
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        reference.write_text(commit)
+def _complete(checkpoint: Checkpoint, cached: Path | None, usable: bool, weights: bool) -> Path:
+    """Download what the cached snapshot lacks, or else the revision as the hub has it now."""
+    from huggingface_hub import errors
+
+    hub_id, revision = checkpoint.location, cached.name if cached else checkpoint.revision
+    try:
+        commit, sizes = _listing(hub_id, revision)
+    except errors.RevisionNotFoundError:
+        if usable or revision == checkpoint.revision:
+            raise
+        return _complete(checkpoint, None, False, weights)  # the branch's history was rewritten
+    if not any(n.endswith(".safetensors") if weights else n in _SMALL_FILES for n in sizes):
+        raise error(
+            f"`{hub_id}` has no {'safetensors file' if weights else 'config.json'}",
+            checkpoint.span,
+            NO_PICKLES if weights and any(name.endswith(PICKLES) for name in sizes) else None,
+        )
+    folder = cached or _cached(hub_id, commit)
+    _require_room(hub_id, commit, _absent(folder, list(sizes), weights), sizes)
+    if not cached:
+        # The client records where a branch points when it is asked for a file of that branch.
+        folder = _download(hub_id, revision, _absent(None, list(sizes), weights)[0]).parent
+        if folder.name != commit:  # the branch has just moved
+            return _complete(checkpoint, folder, False, weights)
+    assert folder
+    for name in _absent(folder, list(sizes), weights):
+        _download(hub_id, commit, name)
+    shards = _absent(folder, list(sizes), weights)  # known only now that the index is here
+    _require_room(hub_id, commit, shards, sizes)
+    for name in shards:
+        _download(hub_id, commit, name)
+    memo.remember(f"files of {hub_id} at {commit}", list(sizes))
+    return folder
 
 
-def _repository(hub_id: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *hub_id.split("/")])
-
-
-def _absent(folder: Path, listed: list[str], weights: bool) -> list[str]:
+def _absent(folder: Path | None, listed: list[str], weights: bool) -> list[str]:
     needed = [name for name in listed if name in _SMALL_FILES]
     if weights and SINGLE in listed:
         needed.append(SINGLE)
     elif weights and INDEX in listed:
-        index = folder / INDEX
-        needed += sorted(set(shard_map(index).values())) if index.exists() else [INDEX]
+        index = folder / INDEX if folder else None
+        needed += sorted(set(shard_map(index).values())) if index and index.exists() else [INDEX]
     elif weights:
         needed += [name for name in listed if re.fullmatch(r"[^/\\:]+\.safetensors", name)]
-    return [name for name in needed if not (folder / name).exists()]
+    return [name for name in needed if not (folder and (folder / name).exists())]
 
 
 def _listing(hub_id: str, revision: str | None) -> tuple[str, dict[str, int | None]]:
@@ -108,25 +122,46 @@ def _listing(hub_id: str, revision: str | None) -> tuple[str, dict[str, int | No
     return info.sha, {file.rfilename: file.size for file in info.siblings or ()}
 
 
-def _download(hub_id: str, commit: str, names: list[str], sizes: Mapping[str, int | None]) -> None:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, utils
+def _require_room(
+    hub_id: str, commit: str, names: list[str], sizes: Mapping[str, int | None]
+) -> None:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     def size(name: str) -> int:  # mirrors leave the sizes out of their listings
         url = hf_hub_url(hub_id, name, revision=commit)
         return sizes.get(name) or get_hf_file_metadata(url).size or 0
 
-    if not names:
-        return
     require_space(
-        _repository(hub_id),
+        Path(constants.HF_HUB_CACHE),
         sum(map(size, names)),
         f"downloading `{hub_id}`",
         "free some space, or set HF_HUB_CACHE to a folder on a larger disk",
     )
-    if not sys.stderr.isatty():
+
+
+def _download(hub_id: str, revision: str | None, name: str) -> Path:
+    from huggingface_hub import hf_hub_download, utils
+
+    if not (sys.stderr and sys.stderr.isatty()):
         utils.disable_progress_bars()  # type: ignore[attr-defined]
-    for name in names:
-        hf_hub_download(hub_id, name, revision=commit)
+    return Path(hf_hub_download(hub_id, name, revision=revision))
+
+
+def _retried(action: Callable[[], _Result]) -> _Result:
+    """The client gives up on the first answer that says that the hub is busy."""
+    for pause in _PAUSES:
+        try:
+            return action()
+        except Exception as cause:
+            if _status(cause) not in (429, 500, 502, 503, 504):
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def _status(cause: BaseException) -> int | None:
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    return status or (_status(cause.__cause__) if cause.__cause__ else None)
 
 
 @contextmanager
@@ -147,9 +182,9 @@ def _explained(hub_id: str, revision: str | None, span: Span | None) -> Iterator
         raise error(f"`{hub_id}` is neither a folder nor a model on the hub", span, hint) from None
     except errors.RevisionNotFoundError:
         hint = "name a branch, a tag or a commit of that model"
-        raise error(f"`{hub_id}` has no revision `{revision}`", span, hint) from None
+        raise error(f"`{hub_id}` has no revision `{revision or 'main'}`", span, hint) from None
     except Exception as cause:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = _status(cause)
         if status in (401, 403):
             hint = f"if it is gated or private, get access, then {log_in}"
             raise error(f"the hub refused access to `{hub_id}` ({status})", span, hint) from None
@@ -158,11 +193,9 @@ def _explained(hub_id: str, revision: str | None, span: Span | None) -> Iterator
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         if isinstance(cause, errors.OfflineModeIsEnabled):
             reason = "HF_HUB_OFFLINE is set, and the cache does not hold it"
-        raise _Unreachable(
-            *error(
-                f"cannot download `{hub_id}`: {reason}",
-                span,
-                "check the network, or give a local copy with "
-                "`--weights DIR`; `--no-weights` compiles the graph alone",
-            ).diagnostics
+        raise error(
+            f"cannot download `{hub_id}`: {reason}",
+            span,
+            "check the network, or give a local copy with `--weights DIR`; "
+            "`--no-weights` compiles the graph alone",
         ) from None

@@ -36,10 +36,15 @@ def local_folder(checkpoint: Checkpoint) -> Path | None:
         return None
     if not (folder / "snapshots").is_dir() or (folder / "config.json").exists():
         return folder.resolve()
-    if snapshot := hub.snapshot_in(folder, checkpoint.revision):
-        return snapshot.resolve()
+    # The hub's client reads only a whole cache, and this folder may be mounted under any name.
+    revision = checkpoint.revision or "main"
+    reference = folder / "refs" / revision
+    commit = reference.read_text(errors="replace").strip() if reference.is_file() else revision
+    for snapshot in (folder / "snapshots").iterdir():
+        if snapshot.name == commit:
+            return snapshot.resolve()
     raise error(
-        f"the hub cache folder {folder} has no revision `{checkpoint.revision or 'main'}`",
+        f"the hub cache folder {folder} has no revision `{revision}`",
         checkpoint.span,
         "name one of the folders under its `snapshots`",
     )
