@@ -118,7 +118,7 @@ class Manifest(TypedDict):
     """`aliases` maps each output that must be bound to an input's buffer to that input.
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
-    a digest of each graph file and what it was made from, to tell whether it is up to date.
+    the SHA-256 of each graph file, and `data_sha256` that of the data file.
     """
 
     format: int
@@ -132,6 +132,7 @@ class Manifest(TypedDict):
     files: list[str]
     plan: dict[str, Any]
     graphs: NotRequired[dict[str, str]]
+    data_sha256: NotRequired[str]
 
 
 def read(folder: StrPath) -> Manifest:
@@ -202,7 +203,7 @@ def _whole(data: dict[str, Any]) -> bool:
         return isinstance(value, dict) and keys <= value.keys()
 
     return (
-        has(data, Manifest.__required_keys__ - {"graphs"})
+        has(data, Manifest.__required_keys__ - {"graphs", "data_sha256"})
         and isinstance(data.get("graphs", {}), dict)
         and has(data["contract"], Contract.__required_keys__)
         and isinstance(data["contract"]["states"], list)

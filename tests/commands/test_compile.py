@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,10 +14,13 @@ import pytest
 import attnc
 from attnc import manifest
 from attnc.checkpoints import fingerprint
+from attnc.checkpoints.tensors import open_checkpoint
 from attnc.cli import main
+from attnc.commands.plan import plan
+from attnc.lowering.storage import Dense
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import genai
-from tests.support.handmade import contents
+from tests.support.handmade import contents, random_tensors
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.tiny import tiny
 
@@ -32,11 +37,9 @@ def command_line(*arguments):
 def test_another_process_writes_the_same_bytes(handmade, quant):
     attnc.compile(handmade.spec, handmade.out, quant=quant)
     os.utime(handmade.file)
-    # A second run is up to date, and must not pay for loading ONNX.
     script = f"""if True:
         import attnc, sys
-        attnc.compile("model.kv", "out", quant={quant!r})
-        assert not {{"onnx", "onnx_ir", "ml_dtypes"}} & set(sys.modules)
+        assert attnc.compile("model.kv", "out", quant={quant!r}).written == ()
         attnc.compile("model.kv", "again", quant={quant!r})
         assert not {{"torch", "transformers", "onnxruntime"}} & set(sys.modules)
     """
@@ -71,6 +74,41 @@ def test_one_changed_weight_rewrites_the_data_file(handmade, monkeypatch):
     handmade.file.write_bytes(data)
     os.utime(handmade.file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert DATA in attnc.compile(handmade.spec, handmade.out).written
+
+
+def test_an_older_data_file_of_the_same_size_is_rewritten(handmade):
+    older = (attnc.compile(handmade.spec, handmade.root / "older").folder / DATA).read_bytes()
+    handmade.save(random_tensors(seed=1))
+    whole = contents(attnc.compile(handmade.spec, handmade.out).folder)
+    stat = (handmade.out / DATA).stat()
+    (handmade.out / DATA).write_bytes(older)
+    os.utime(handmade.out / DATA, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert DATA in attnc.compile(handmade.spec, handmade.out).written
+    assert contents(handmade.out) == whole
+
+
+def test_the_fingerprint_follows_hidden_fields_and_the_code_not_the_place(handmade, monkeypatch):
+    planned = plan(handmade.spec)
+
+    def taken(folder=handmade.folder, storage=planned.storage):
+        return fingerprint.fingerprint(open_checkpoint(folder, planned.model), storage)
+
+    first = taken()
+    assert taken(shutil.copytree(handmade.folder, handmade.root / "moved")) == first
+    hidden = [("scale", float, dataclasses.field(default=1.0, repr=False))]
+    scaled = dataclasses.make_dataclass("Scaled", hidden, bases=(Dense,), frozen=True)
+    item = planned.storage.items[0]
+    one, two = (
+        dataclasses.replace(planned.storage, items=(scaled(**vars(item), scale=scale),))
+        for scale in (1.0, 2.0)
+    )
+    assert taken(storage=one) != taken(storage=two)
+
+    code = shutil.copytree(Path(fingerprint.__file__).parent, handmade.root / "code")
+    monkeypatch.setattr(fingerprint, "__file__", str(code / "fingerprint.py"))
+    assert taken() == first
+    (code / "datafile.py").write_text("# It rounds otherwise.")
+    assert taken() != first
 
 
 @pytest.mark.parametrize("name", [DATA, "model.onnx", "genai_config.json"])

@@ -1,16 +1,21 @@
-"""A digest of everything that decides the data file's bytes."""
+"""Digests that tell whether a data file must be written again."""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
+import json
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from attnc._version import __version__
 from attnc.checkpoints import memo
 from attnc.checkpoints.tensors import Tensors
-from attnc.planning.storage import Storage
+from attnc.diagnostics import Span
+from attnc.lowering.storage import Storage
 
 _WORTH_REMEMBERING = 1 << 25
 # On a file system with a coarse clock, a write this soon after another may leave the same time.
@@ -18,13 +23,29 @@ _SETTLED_NS = 2 * 10**9
 
 
 def fingerprint(tensors: Tensors, storage: Storage) -> str:
-    files = {file: _digest(file) for file in {entry.file for entry in tensors.entries.values()}}
-    sources = [(name, entry.name, files[entry.file]) for name, entry in tensors.entries.items()]
-    recipe = (__version__, sources, storage.items, storage.offsets)
-    return hashlib.sha256(repr(recipe).encode()).hexdigest()
+    """Of all that decides the data file's bytes: the sources, the layout and the writing code.
+
+    Every field counts, so a new one can cause a needless write, but never a stale file.
+    """
+    files: dict[Path, str] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):  # by content, so that a checkpoint may move
+            return files.get(value) or files.setdefault(value, file_digest(value))
+        if isinstance(value, Span):
+            return None
+        if isinstance(value, Mapping):
+            return list(value.items())
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+
+    # Two installs from git have one version and may round differently.
+    code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    sources = dataclasses.replace(tensors, notes=())
+    recipe = json.dumps([__version__, code, sources, storage.items, storage.offsets], default=plain)
+    return hashlib.sha256(recipe.encode()).hexdigest()
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """The file's SHA-256. A large file is read again only when it may have changed."""
     real = path.resolve()
     if real.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", real.name):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Unpack
 
 from attnc import manifest
-from attnc._version import __version__
 from attnc.checkpoints.agreement import disagreements
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
@@ -22,15 +21,11 @@ from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.plan import Explanation
 from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error
-from attnc.emission import configs, graphs
-from attnc.emission.serialising import serialising
+from attnc.emission import configs, graphs, report
+from attnc.lowering.plan import Plan
+from attnc.lowering.storage import DATA_FILE
 from attnc.options import Options, StrPath
 from attnc.output.folder import Data, Folder, claim
-from attnc.planning import report
-from attnc.planning.plan import Plan
-from attnc.planning.storage import DATA_FILE
-
-_LONG_WRITE = 64 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -132,32 +127,20 @@ def _write(
     data: Data | None,
     weights: manifest.Weights | None,
 ) -> tuple[str, ...]:
+    from attnc.emission.onnx_model import to_bytes  # slow to import, and refusals do not need it
+
     files = {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
     files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
-    built, target, offsets = graphs.build(plan), plan.target, plan.storage.offsets
-    names = sorted([*files, *built, manifest.FILE, *([DATA_FILE] if data else [])])
+    built = graphs.build(plan)
+    files |= {n: to_bytes(graph, plan.target, plan.storage.offsets) for n, graph in built.items()}
+    names = sorted([*files, manifest.FILE, *([DATA_FILE] if data else [])])
     folder.require_free(names)
-
-    # Loading ONNX is slow, so a graph's file is reused if its digest says that it is right.
-    context = (__version__, target.opset, target.ir_version, offsets)
-    sources = {name: repr((context, graph)).encode() for name, graph in built.items()}
-    known = folder.previous.get("graphs", {}) if folder.previous else {}
-    for name in built.keys() & known.keys():
-        content = (folder.path / name).read_bytes() if (folder.path / name).is_file() else b""
-        if _digest(sources[name], content) == known[name]:
-            files[name] = content
-    stale = {name: graph for name, graph in built.items() if name not in files}
-
-    new_data = data if data and not folder.has(data) else None
-    aside = new_data is not None and new_data.size >= _LONG_WRITE
-    with serialising(stale, target, offsets, aside=aside) as serialised:
-        if new_data:
-            folder.stage(new_data)
-        files |= serialised()
 
     described = configs.manifest(plan, tokenizer.tokens, weights, names)
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
-    described["graphs"] = {name: _digest(sources[name], files[name]) for name in built}
+    described["graphs"] = {name: hashlib.sha256(files[name]).hexdigest() for name in built}
+    if data:
+        described["data_sha256"] = folder.provide(data)
     return folder.update({**files, manifest.FILE: _json(described)}, with_data=data is not None)
 
 
@@ -171,10 +154,6 @@ def _losses(folder: Folder, plan: Plan, with_data: bool) -> Iterator[Diagnostic]
     elif (old["dtype"], old["quant"]) != (target.dtype, target.quant):
         was = old["dtype"] if old["quant"] == "none" else old["quant"]
         yield Diagnostic(f"replaced the folder's {was} build", level="note")
-
-
-def _digest(source: bytes, content: bytes) -> str:
-    return hashlib.sha256(source + content).hexdigest()
 
 
 def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from attnc import manifest
 from attnc.checkpoints.disk import require_space
+from attnc.checkpoints.fingerprint import file_digest
 from attnc.diagnostics import AttncError, error
+from attnc.lowering.storage import DATA_FILE
 from attnc.output.standin import remove_stale, stand_in
 from attnc.output.system import locked, uninterrupted
-from attnc.planning.storage import DATA_FILE
 
 _STAGE = ".attnc-staging"
 _GRAPH = "model.onnx"
@@ -53,12 +54,18 @@ class Folder:
                     hint="move it, or choose another folder with `-o`",
                 )
 
-    def stage(self, data: Data) -> None:
-        """Write a new data file, which `update` then moves in."""
+    def provide(self, data: Data) -> str:
+        """Keep the data file if it is right, or write one for `update`. Returns its SHA-256."""
+        if self.previous and (weights := self.previous["weights"]):
+            path, digest = self.path / DATA_FILE, self.previous.get("data_sha256")
+            alike = weights["fingerprint"] == data.fingerprint and path.is_file()
+            if digest and alike and file_digest(path) == digest:
+                return digest
         hint = "free some space, or choose a folder on another disk with `-o`"
         require_space(self.path, data.size, "the data file", hint)
         (self.path / _STAGE).mkdir(exist_ok=True)
         data.write(self.path / _STAGE / DATA_FILE)
+        return file_digest(self.path / _STAGE / DATA_FILE)
 
     def update(self, files: Mapping[str, bytes], with_data: bool) -> tuple[str, ...]:
         """Make `files`, and perhaps the data file, all that attnc has here. Returns what is new."""
@@ -70,20 +77,12 @@ class Folder:
             new.add(DATA_FILE)
         if not new:
             return ()
-        new.add(manifest.FILE)  # its time tells whether the data file was changed after it
+        new.add(manifest.FILE)
         stage.mkdir(exist_ok=True)
         for name in new - {DATA_FILE}:
             (stage / name).write_bytes(files[name])
         self._commit(new, self.owned - (names - new))
         return tuple(sorted(new))
-
-    def has(self, data: Data) -> bool:
-        weights = self.previous["weights"] if self.previous else None
-        path = self.path / DATA_FILE
-        if not weights or weights["fingerprint"] != data.fingerprint or not path.is_file():
-            return False
-        untouched = path.stat().st_mtime_ns <= (self.path / manifest.FILE).stat().st_mtime_ns
-        return untouched and path.stat().st_size == data.size
 
     def _commit(self, new: set[str], old: set[str]) -> None:
         """Move the staged files in, while a stand-in shows the finished folder.
