@@ -11,7 +11,10 @@ from tests.releases.jobs import load_for_capture
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.tiny import tiny
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not is_available("cuda"), reason="no CUDA device")]
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not is_available("cuda"), reason="no CUDA device"),
+]
 
 MODELS = ["llama", "mistral", "gemma2", "gemma4", "gemma4-e"]
 # CUDA multiplies f32 as TF32, with the 10 bits of an f16. A wrong mask moves logits by about 1.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from attnc.backends.registry import BACKENDS, HOST
 from attnc.options import Provider, StateType
 from attnc.runtime.libraries import onnxruntime, reporting
 from attnc.runtime.session import Array, Floats
@@ -18,7 +19,6 @@ from attnc.runtime.session import Array, Floats
 # NumPy has no bf16, so such a buffer holds plain 16-bit words and is bound by its ONNX type.
 _STORED_AS = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "int8": np.int8}
 _ONNX_TYPE = {"f32": 1, "f16": 10, "bf16": 16, "int8": 3}
-_PROVIDER_NAME = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4
 
 
@@ -66,7 +66,7 @@ class LoadedGraph:
     def __init__(self, file: Path, provider: Provider, options: Any, hint: str) -> None:
         with reporting(f"ONNX Runtime {onnxruntime().__version__} cannot load {file}", hint):
             self.session = onnxruntime().InferenceSession(
-                str(file), options, providers=[_PROVIDER_NAME[provider]]
+                str(file), options, providers=[BACKENDS[provider].execution_provider]
             )
         self.session.disable_fallback()
         self.inputs: dict[str, list[Any]] = {i.name: i.shape for i in self.session.get_inputs()}
@@ -87,7 +87,7 @@ class LoadedGraph:
                 else:
                     binding.bind_cpu_input(name, tensor)
             for name in wanted:
-                binding.bind_output(name, "cpu")
+                binding.bind_output(name, HOST.provider)
             for name, buffer in (into or {}).items():
                 buffer.bind_as_output(binding, name)
             self.session.run_with_iobinding(binding)
