@@ -11,7 +11,7 @@ CHANGES = [
     ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
     ("llama", {"hidden_act": "gelu", "rms_norm_eps": 0.5}),
     ("llama", {"quantization_config": {"quant_method": "awq"}}),
-    ("llama", {"residual_multiplier": 0.5}),
+    ("llama", {"residual_multiplier": 0.5, "hidden_act": "gelu"}),
     ("mistral", {"sliding_window": 9}),
     ("gemma2", {"attn_logit_softcapping": 77.0, "final_logit_softcapping": 99.0}),
 ]
@@ -33,6 +33,17 @@ def test_what_the_config_contradicts(tmp_path, snapshot):
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gemma4-e", "gpt2"])
 def test_a_spec_from_init_agrees(name, tmp_path):
     assert attnc.compile(tiny(name).spec, tmp_path).warnings == ()
+
+
+def test_the_comparison_goes_on_without_the_keys_that_init_ignored(tmp_path):
+    checkpoint = copy(tiny("mistral").folder, tmp_path, "checkpoint")
+    keys = {"attention_bias": True, "logit_scale": 1}
+    change_json(checkpoint / "config.json", lambda config: config.update(keys))
+    spec = attnc.init(checkpoint, tmp_path / "model.kv", ignore_keys=list(keys))
+    assert attnc.compile(spec, tmp_path / "out", no_weights=True).warnings == ()
+    spec.write_text(spec.read_text().replace("window(8)", "window(9)"))
+    (warning,) = attnc.compile(spec, tmp_path / "out", no_weights=True).warnings
+    assert "layer 0's `mask` differs" in warning.message
 
 
 def test_a_mask_is_compared_by_meaning(tmp_path):

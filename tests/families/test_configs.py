@@ -2,13 +2,16 @@
 
 import pytest
 
-from attnc.resources import STDLIB
+from attnc.frontend.families.reader import stdlib_families
 from tests.families import anatomy
 
 FEW = {"num_hidden_layers": 7}
 # GPT-2's modules have other names, and transformers cannot build a Ministral from its defaults.
 APART = {"gpt2", "ministral"}
-MODEL_TYPES = sorted({path.stem for path in (STDLIB / "init").glob("*.jinja")} - APART)
+FILES = {"gemma", "gemma4", "gpt2", "llama", "phi3", "qwen"}
+MODEL_TYPES = sorted(
+    {name for name, path in stdlib_families().items() if path.stem in FILES} - APART
+)
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 

@@ -60,12 +60,3 @@ def test_both_spellings_give_one_spec(name, tmp_path):
     saved = anatomy.resaved(CONFIGS / name, tmp_path / "saved")
     assert lines(saved, "saved.kv") == lines(CONFIGS / name, "published.kv")
     assert not warnings
-
-
-@pytest.mark.parametrize(
-    ("name", "key"), [("gemma-4-26B-A4B", "enable_moe_block"), ("gpt-oss-20b", "num_local_experts")]
-)
-def test_experts_are_refused_by_name(name, key, tmp_path):
-    for source in (CONFIGS / name, anatomy.resaved(CONFIGS / name, tmp_path / "saved")):
-        with pytest.raises(attnc.AttncError, match=f"{key}.*mixtures of experts"):
-            attnc.init(source, tmp_path / "model.kv")

@@ -7,6 +7,8 @@ the logits by far more than 1e-3, while f32 rounding moves them by far less.
 import atexit
 import copy
 import functools
+import importlib
+import pkgutil
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -15,11 +17,17 @@ from pathlib import Path
 import numpy as np
 
 import attnc
-from tests.support import tiny_tokenizer
+from tests.support import configs, tiny_tokenizer
 from tests.support.tiny_configs import CONFIGS, WINDOW
 from tests.support.tiny_tokenizer import FIRST_TEXT_TOKEN, IMAGE, VIDEO
 
 NAMES = tuple(CONFIGS)
+_MODULES = [
+    importlib.import_module(module.name)
+    for module in pkgutil.iter_modules(configs.__path__, f"{configs.__name__}.")
+]
+_HOMES = {name: module for module in _MODULES for name in module.CONFIGS}
+MORE_CONFIGS = {name: module.CONFIGS[name] for name, module in _HOMES.items()}
 
 
 @dataclass(frozen=True)
@@ -81,16 +89,18 @@ def make(name, folder, *, seed=0, **overrides):
     import transformers
 
     transformers.logging.disable_progress_bar()
-    settings = copy.deepcopy(CONFIGS[name])
+    settings = copy.deepcopy((CONFIGS | MORE_CONFIGS)[name])
     for key, value in overrides.items():
         (settings if key in settings else settings.get("text_config", settings))[key] = value
     config = transformers.AutoConfig.for_model(**settings)
     model = getattr(transformers, settings["architectures"][0])(config)
 
     generator = torch.Generator().manual_seed(seed)
+    own = getattr(_HOMES.get(name), "distribution", lambda *_: None)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
-            mean, deviation = _distribution(key, tensor, config.get_text_config())
+            described = key, tensor, config.get_text_config()
+            mean, deviation = own(*described) or _distribution(*described)
             tensor.normal_(mean, deviation, generator=generator)
 
     folder = Path(folder)

@@ -23,11 +23,11 @@ _BASE = _TOKENS | {
 }
 
 
-def _family(model_type, name, **settings):
+def family(model_type, name, **settings):
     return _BASE | {"model_type": model_type, "architectures": [f"{name}ForCausalLM"]} | settings
 
 
-def _multimodal(model_type, name, text, **settings):
+def multimodal(model_type, name, text, **settings):
     architectures = [f"{name}ForConditionalGeneration"]
     return {
         "model_type": model_type,
@@ -36,7 +36,7 @@ def _multimodal(model_type, name, text, **settings):
     } | settings
 
 
-def _layers(pattern):
+def layer_types(pattern):
     return {
         "num_hidden_layers": len(pattern),
         "layer_types": [{"s": "sliding_attention", "F": "full_attention"}[c] for c in pattern],
@@ -45,10 +45,10 @@ def _layers(pattern):
 
 
 def _llama(rope_type, **scaling):
-    return _family("llama", "Llama", rope_scaling={"rope_type": rope_type, **scaling})
+    return family("llama", "Llama", rope_scaling={"rope_type": rope_type, **scaling})
 
 
-_GEMMA3 = _layers("sFs") | {
+_GEMMA3 = layer_types("sFs") | {
     "head_dim": 32,
     "num_key_value_heads": 1,
     "query_pre_attn_scalar": 20,
@@ -57,7 +57,7 @@ _GEMMA3 = _layers("sFs") | {
 }
 _GEMMA4 = (
     _BASE
-    | _layers("sFsF")
+    | layer_types("sFsF")
     | {
         "head_dim": 16,
         "global_head_dim": 32,
@@ -87,7 +87,7 @@ _GEMMA4_VISION = _VISION_TOWER | {
 }
 
 CONFIGS = {
-    "llama": _family("llama", "Llama", tie_word_embeddings=True, rms_norm_eps=1e-5),
+    "llama": family("llama", "Llama", tie_word_embeddings=True, rms_norm_eps=1e-5),
     "llama-untied": _llama(
         "llama3",
         factor=8.0,
@@ -97,18 +97,18 @@ CONFIGS = {
     ),
     "llama-linear": _llama("linear", factor=4.0),
     "llama-yarn": _llama("yarn", factor=8.0, original_max_position_embeddings=64),
-    "llama-biased": _family(
+    "llama-biased": family(
         "llama", "Llama", attention_bias=True, mlp_bias=True, hidden_act="gelu", head_dim=32
     ),
-    "mistral": _family("mistral", "Mistral", sliding_window=WINDOW),
-    "qwen2": _family("qwen2", "Qwen2", tie_word_embeddings=True, sliding_window=WINDOW),
-    "qwen2-windowed": _family(
+    "mistral": family("mistral", "Mistral", sliding_window=WINDOW),
+    "qwen2": family("qwen2", "Qwen2", tie_word_embeddings=True, sliding_window=WINDOW),
+    "qwen2-windowed": family(
         "qwen2", "Qwen2", use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1
     ),
-    "qwen3": _family("qwen3", "Qwen3", tie_word_embeddings=True, head_dim=32),
-    "phi3": _family("phi3", "Phi3", num_key_value_heads=4, sliding_window=WINDOW),
+    "qwen3": family("qwen3", "Qwen3", tie_word_embeddings=True, head_dim=32),
+    "phi3": family("phi3", "Phi3", num_key_value_heads=4, sliding_window=WINDOW),
     # Its longrope bounds the capacity at 256.
-    "phi4": _family(
+    "phi4": family(
         "phi3",
         "Phi3",
         tie_word_embeddings=True,
@@ -121,7 +121,7 @@ CONFIGS = {
             "long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 8.0],
         },
     ),
-    "gemma2": _family(
+    "gemma2": family(
         "gemma2",
         "Gemma2",
         head_dim=32,
@@ -129,8 +129,8 @@ CONFIGS = {
         query_pre_attn_scalar=20,
         attn_logit_softcapping=3.0,
     ),
-    "gemma3": _family("gemma3_text", "Gemma3", **_GEMMA3),
-    "gemma3-multimodal": _multimodal(
+    "gemma3": family("gemma3_text", "Gemma3", **_GEMMA3),
+    "gemma3-multimodal": multimodal(
         "gemma3",
         "Gemma3",
         _BASE | _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -140,11 +140,11 @@ CONFIGS = {
         image_token_index=ids.IMAGE,
         eoi_token_index=ids.END_IMAGE,
     ),
-    "gemma4-e": _multimodal(
+    "gemma4-e": multimodal(
         "gemma4",
         "Gemma4",
         _GEMMA4
-        | _layers("ssFsF")
+        | layer_types("ssFsF")
         | {
             "num_kv_shared_layers": 2,
             "use_double_wide_mlp": True,
@@ -155,14 +155,14 @@ CONFIGS = {
         audio_config=_TOWER | {"output_proj_dims": 32},
         **_MEDIA_IDS,
     ),
-    "gemma4-31b": _multimodal(
+    "gemma4-31b": multimodal(
         "gemma4",
         "Gemma4",
         _GEMMA4 | _KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0},
         vision_config=_GEMMA4_VISION,
         **_MEDIA_IDS,
     ),
-    "gemma4": _multimodal(
+    "gemma4": multimodal(
         "gemma4_unified",
         "Gemma4Unified",
         _GEMMA4 | _KEYS_AS_VALUES,

@@ -7,19 +7,16 @@ window would otherwise get wrong without a word.
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from attnc.checkpoints import scaffold
 from attnc.diagnostics import AttncError, Diagnostic, Span, warning
-from attnc.frontend.load import load
+from attnc.frontend.families.draft import described
 from attnc.ir.attention import Group, Rotation
 from attnc.ir.model import Model
 from attnc.ir.program import Activation, Constant, Norm
 from attnc.ir.proofs import analyse
-from attnc.textfiles import read_json
 
 _HINT = "`attnc init` writes the spec of that config, and `attnc verify` tells which is right"
 _CLOSE = 1e-4  # a spec may round a constant
@@ -28,22 +25,28 @@ Numbers = tuple[float, ...]
 
 
 def disagreements(folder: Path, model: Model, capacity: int) -> list[Diagnostic]:
-    """Nothing is said without a config, or for a `model_type` that `init` does not know."""
+    """Nothing is said without a config, or for a `model_type` that no family reads."""
     config = folder / "config.json"
-    if not config.is_file() or not scaffold.knows(read_json(config)):
+    if not config.is_file():
         return []
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            spec = Path(scratch, "config.kv")
-            spec.write_text(scaffold.draft(config, ".").text, "utf-8", "backslashreplace")
-            described = load(spec, {}).model
-        found = [*_in_groups(model, described, capacity), *_in_programs(model, described)]
+        if not (found := described(config, model.span.source)):
+            return []
+        theirs, unread = found
+        differences = [*_in_groups(model, theirs, capacity), *_in_programs(model, theirs)]
     except AttncError as refusal:
-        note = "so the spec could not be compared with config.json"
-        first = refusal.diagnostics[0]
-        hint = "`attnc verify` tells whether the model is right"
-        return [replace(first, span=None, level="warning", notes=(note,), hint=hint)]
-    return [warning(f"{what} the checkpoint's config.json", span, _HINT) for what, span in found]
+        return [
+            _doubt(refusal.diagnostics[0], "so the spec could not be compared with config.json")
+        ]
+    return [
+        *(_doubt(key, "so the comparison with config.json leaves it out") for key in unread),
+        *(warning(f"{what} the checkpoint's config.json", at, _HINT) for what, at in differences),
+    ]
+
+
+def _doubt(refusal: Diagnostic, note: str) -> Diagnostic:
+    hint = "`attnc verify` tells whether the model is right"
+    return replace(refusal, span=None, level="warning", notes=(note,), hint=hint)
 
 
 def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str, Span | None]]:

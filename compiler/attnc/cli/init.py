@@ -18,11 +18,14 @@ def init(
         str | None, typer.Option(metavar="NAME", help="The hub id's branch, tag or commit.")
     ] = None,
     template: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Jinja template for your architecture.")
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template that writes the spec.")
     ] = None,
     ignore_key: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY", help="Leave out a key of config.json. Repeatable."),
+    ] = None,
+    family: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .kv file for your architecture.")
     ] = None,
 ) -> None:
     """Write a spec from a checkpoint's config.json, and print its path.
@@ -36,6 +39,7 @@ def init(
         out,
         revision=revision,
         template=template,
+        family=family,
         ignore_keys=ignore_key or (),
         on_warning=lambda warning: show([warning]),
     )

@@ -22,18 +22,23 @@ def init(
     template: StrPath | None = None,
     ignore_keys: Sequence[str] = (),
     on_warning: Callable[[Diagnostic], object] | None = None,
+    family: StrPath | None = None,
 ) -> Path:
     """Write a spec for a checkpoint's folder or hub id, and return its path.
 
     `out` defaults to the checkpoint's name with `.kv`, in the current folder, and must not exist.
-    `template` is a Jinja file to use in place of the stdlib's. A key of the config that may change
-    the logits and that the family lacks raises `AttncError`, unless `ignore_keys` has its dotted
-    name. Other unknown keys are listed in the spec, and `on_warning` hears of them.
+    `family` is a `.kv` file, and `template` a Jinja file, that reads the config in place of the
+    stdlib. A key of the config that may change the logits and that the family lacks raises
+    `AttncError`, unless `ignore_keys` has its dotted name. Other unknown keys are listed in the
+    spec, and `on_warning` hears of them.
 
     >>> attnc.init("OWNER/NAME", "model.kv")
     """
-    from attnc.checkpoints import locate, scaffold
+    from attnc.checkpoints import locate
+    from attnc.frontend.families.draft import draft
 
+    if template is not None and family is not None:
+        raise error("`--family` and `--template` each say how to read the config; pass only one")
     config = _CONFIG
     if (file := Path(checkpoint)).suffix == ".json" and file.is_file():
         checkpoint, config = file.parent, file.name
@@ -53,11 +58,13 @@ def init(
     else:
         # The snapshot that was read, even if the branch has moved since.
         weights, revision = source.location, folder.name
-    written = scaffold.draft(
+    written = draft(
         folder / config,
         weights,
         revision,
         template=None if template is None else Path(template),
+        family=None if family is None else Path(family),
+        folder=spec.parent,
         ignore=ignore_keys,
     )
     _create(spec, written.text)

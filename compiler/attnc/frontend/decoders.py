@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from attnc import limits
@@ -31,11 +32,12 @@ LIBRARY = Library()
 
 @LIBRARY.function("forward", ignore=(), renames=())
 def decoder(call: Call) -> Value:
-    return Decoder(
-        call.get("forward", FUNCTION),
-        call.evaluator.context,
-        call.get("ignore", IGNORED),
-        call.get("renames", list_of("a list of [prefix there, prefix here] pairs", PAIR)),
+    inner = call.given["forward"].value
+    if not isinstance(inner, Decoder):
+        inner = Decoder(call.get("forward", FUNCTION), call.evaluator.context)
+    renames = call.get("renames", list_of("a list of [prefix there, prefix here] pairs", PAIR))
+    return replace(
+        inner, ignored=inner.ignored + call.get("ignore", IGNORED), renames=inner.renames + renames
     )
 
 

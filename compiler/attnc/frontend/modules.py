@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from attnc.syntax.parser import parse
 from attnc.textfiles import read_text
 
 Definition = tree.Definition | tree.Block
+
+CONFIG_MODULE = "std.config"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +50,20 @@ def read_source(path: Path, name: str | None = None) -> Source:
     return Source(name or str(path), read_text(path, limits.SPEC_BYTES))
 
 
-def read_files(path: Path) -> tuple[File, ...]:
+def for_specs(source: Source) -> Source:
+    """A stdlib file up to the part that reads configs, which would only slow a spec down."""
+    return replace(source, text=source.text.partition(f"\nimport {CONFIG_MODULE}\n")[0])
+
+
+def read_files(path: Path, in_stdlib: bool = False) -> tuple[File, ...]:
     """The spec and everything that it imports, each file once. The spec is last."""
     if os.path.isfile(path / "config.json"):  # noqa: PTH113
         raise error(f"`{path}` is a checkpoint, not a spec", hint=f"run `attnc init {path}` first")
-    reader = _Reader()
-    reader.read(path, in_stdlib=False)
+    reader = _Reader(whole=in_stdlib)
+    reader.read(path, in_stdlib)
+    if not in_stdlib and STDLIB / "config.kv" in reader.files:  # it may use the stdlib's readers
+        reader = _Reader(whole=True)
+        reader.read(path, in_stdlib)
     raise_together(reader.errors)
     return tuple(reader.files.values())
 
@@ -65,15 +76,17 @@ def stdlib_modules() -> dict[str, Path]:
 def stdlib_homes() -> Mapping[str, str]:
     """The module to import for each public name of the stdlib."""
     return {
-        statement.name.text: module
+        name: module
         for module, path in stdlib_modules().items()
-        for statement in parse(read_source(path)).statements
-        if isinstance(statement, tree.Definition) and not statement.name.text.startswith("_")
+        for name in re.findall(
+            r"^(?:fn|let|mask|bias) ([a-z]\w*)", for_specs(read_source(path)).text, re.MULTILINE
+        )
     }
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, whole: bool) -> None:
+        self._whole = whole
         self.files: dict[Path, File] = {}
         self.errors: list[AttncError] = []
         self._open: dict[Path, str] = {}
@@ -83,6 +96,8 @@ class _Reader:
     def read(self, path: Path, in_stdlib: bool) -> None:
         self._seen.add(path)
         source = read_source(path, f"std/{path.name}" if in_stdlib else None)
+        if in_stdlib and not self._whole:
+            source = for_specs(source)
         if self._open:
             self._imported_size += len(source.text)
         module = parse(source)

@@ -1,4 +1,4 @@
-"""How templates write values and expressions so that a spec reads as if written by hand."""
+"""Values and expressions as text, laid out so that a spec reads as if written by hand."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import itertools
 import re
 import textwrap
 from collections.abc import Sequence
+
+from attnc.options import PROVIDERS
+from attnc.targets.table import NEWEST
+
+TARGET = 'target {0} {{ provider = {0}, ort = "{1}", dtype = f32 }}'.format(PROVIDERS[0], NEWEST)
 
 _WIDTH = 100
 # Indent, opening, contents, closing. Comments, and texts of more than a word, are never broken.

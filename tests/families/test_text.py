@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnc.checkpoints.scaffold_text import literal, pattern, wrap
+from attnc.frontend.families.text import literal, pattern, wrap
 
 
 @given(st.floats(min_value=1e-30, max_value=1e30))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnc
-from attnc.checkpoints.scaffold import draft
+from attnc.frontend.families.draft import draft
 from attnc.frontend.load import load
 from tests.support.tiny_configs import CONFIGS
 
@@ -43,7 +43,7 @@ REFUSED = {
         changed("llama", partial_rotary_factor=0.5),
         changed("phi3", partial_rotary_factor=1.5),
         changed("llama", rope_interleaved=True),
-        changed("llama", hidden_act="relu2"),
+        changed("llama", hidden_act="xielu"),
         changed("llama", sliding_window=64),
         changed("llama", is_causal=False),
         changed("llama", quantization_config={"quant_method": "gptq", "bits": 4}),
@@ -116,6 +116,8 @@ def test_keys_that_transformers_overrides_are_reported(tmp_path, snapshot):
     configs = [
         changed("gemma2", hidden_act="gelu"),
         changed("gemma3", attn_logit_softcapping=50.0),
+        changed("gemma3", rope_scaling={"type": "linear", "factor": 2}),
+        changed("llama", rope_scaling={"rope_type": "yarn", "factor": 4, "attn_factor": 0.88}),
         changed("gemma4", text__layer_types=["full_attention"] + ["sliding_attention"] * 3),
     ]
     snapshot("\n".join(str(w) for config in configs for w in drafted(tmp_path, config).warnings))
@@ -148,6 +150,14 @@ def test_text_from_a_config_stays_text(tmp_path):
     clean = drafted(tmp_path, CONFIGS["llama"]).text
     assert written.text.startswith(clean)
     assert all(line.startswith("#") for line in written.text[len(clean) + 1 :].splitlines())
+
+
+def test_a_keys_name_stays_on_one_line(tmp_path):
+    (told,) = drafted(tmp_path, changed("llama", **{"a\nerror: b\u2028": 1})).warnings
+    with pytest.raises(attnc.AttncError) as refusal:
+        drafted(tmp_path, changed("llama", **{"scale\nerror: b": 1}))
+    assert "`a\\nerror: b\\u2028`" in told.message
+    assert len(str(refusal.value).splitlines()) == 3  # the message, its note and its hint
 
 
 def test_whole_numbers_may_be_written_as_floats(tmp_path):

@@ -1,4 +1,4 @@
-"""A `config.json` as a template sees it: typed getters that remember which keys were read.
+"""A `config.json` behind typed getters that remember which keys were read.
 
 No getter returns text from the file, so a config cannot write code into a spec.
 """
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, error, warning
 
-_UNSET: Any = object()
+UNSET: Any = object()
 _LONGEST_QUOTE = 60
 
 
@@ -25,10 +25,16 @@ def quote(value: object) -> str:
     return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
 
 
+def plain(name: str) -> str:
+    """A key's name for a message, on one line."""
+    return name if name.isprintable() else json.dumps(name)[1:-1]
+
+
 @dataclass(frozen=True)
 class Reading:
-    """What a template has done with a config so far. Keys are paths from the top level."""
+    """What has been done with a config so far. Keys are paths from the top level."""
 
+    data: Mapping[str, Any]
     weights: str
     revision: str | None
     ignore: frozenset[str]
@@ -47,6 +53,14 @@ class Reading:
                 yield from self.unread(value, path)
             elif name in self.ignore or path not in self.read:
                 yield name, value
+
+    def unread_sections(self) -> Iterator[Config]:
+        """What is left of the top level, and of each `..._config` section that was opened."""
+        nested = [(key,) for key in self.data if key.endswith("_config") and (key,) in self.opened]
+        for at in [(), *nested]:
+            data = (self.data[at[0]] if at else self.data) or {}
+            if isinstance(data, dict):
+                yield Config({k: v for k, v in data.items() if (*at, k) not in self.read}, self, at)
 
 
 class Config:
@@ -71,6 +85,26 @@ class Config:
         fields = {"weights": self._reading.weights, "revision": self._reading.revision}
         return {name: json.dumps(text, ensure_ascii=False) for name, text in fields.items() if text}
 
+    def top(self) -> Config:
+        """The file's top level."""
+        return Config(self._reading.data, self._reading)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
+        """The same, as if the file had these keys where it has none of its own."""
+        filled = Config({}, self._reading, self._at)
+        filled._data = {**defaults, **self._data}
+        return filled
+
+    def stop_tokens(self) -> list[int]:
+        """Those of the top level, and of the section for the text decoder if that was read."""
+        found = self.tokens("eos_token_id")
+        if ("text_config",) in self._reading.opened:
+            found += self.section("text_config").tokens("eos_token_id")
+        return found
+
+    def lacking(self, key: str) -> AttncError:
+        return error(f"{self._stated(key)}: the model needs a value for it")
+
     def has(self, key: str) -> bool:
         """Whether the key is there and not null. This does not count as reading it."""
         return self._data.get(key) is not None
@@ -78,8 +112,8 @@ class Config:
     def count(
         self,
         key: str,
-        default: Any = _UNSET,
-        null: Any = _UNSET,
+        default: Any = UNSET,
+        null: Any = UNSET,
         least: int = 1,
         most: int = limits.COUNT,
     ) -> Any:
@@ -91,29 +125,40 @@ class Config:
             raise self._wrong(key, f"a whole number from {least} to {most:,}")
         return int(value)
 
-    def number(self, key: str, default: Any = _UNSET, null: Any = _UNSET) -> Any:
-        """A positive number."""
+    def number(
+        self, key: str, default: Any = UNSET, null: Any = UNSET, least: float | None = None
+    ) -> Any:
+        """A positive number, or any from `least`."""
         if not self.has(key):
             return self._missing(key, default, null)
         value = self._take(key)
-        if not (_is_number(value) and value > 0):
-            raise self._wrong(key, "a positive number")
+        if not (_is_number(value) and (value > 0 if least is None else value >= least)):
+            raise self._wrong(key, "a positive number" if least is None else f"{least} or more")
         return value
 
-    def numbers(self, key: str) -> Any:
+    def numbers(self, key: str, default: Any = UNSET) -> Any:
         """A list of positive numbers."""
         if not self.has(key):
-            return self._missing(key, _UNSET, _UNSET)
+            return self._missing(key, default, UNSET)
         values = self._take(key)
         if not (isinstance(values, list) and all(_is_number(v) and v > 0 for v in values)):
             raise self._wrong(key, "a list of positive numbers")
         return values
 
+    def counts(self, key: str, default: Any = UNSET) -> Any:
+        """A list of whole numbers from 0."""
+        if not self.has(key):
+            return self._missing(key, default, UNSET)
+        values = self._take(key)
+        if not (isinstance(values, list) and all(map(_is_index, values))):
+            raise self._wrong(key, "a list of whole numbers")
+        return [int(v) for v in values]
+
     def tokens(self, key: str) -> list[int]:
         """One token id, a list of them, or nothing, as a list."""
         value = self._take(key)
         values = value if isinstance(value, list) else [] if value is None else [value]
-        if not all(_is_number(v) and v == int(v) and 0 <= v < limits.COUNT for v in values):
+        if not all(map(_is_index, values)):
             raise self._wrong(key, "a token id or a list of them")
         return [int(v) for v in values]
 
@@ -127,21 +172,24 @@ class Config:
         return bool(value)
 
     def choice(
-        self, key: str, meanings: Mapping[str, Any], default: Any = _UNSET, null: Any = _UNSET
+        self, key: str, meanings: Mapping[str, Any], default: Any = UNSET, null: Any = UNSET
     ) -> Any:
         """What `meanings` gives for the key's word."""
         if not self.has(key):
             return self._missing(key, default, null)
         return self._meaning(key, self._take(key), meanings)
 
-    def choices(self, key: str, meanings: Mapping[str, Any], length: int) -> list[Any] | None:
-        """The same for a list of `length` words, or `none` if there is no list."""
+    def choices(
+        self, key: str, meanings: Mapping[str, Any], length: int | None = None
+    ) -> list[Any] | None:
+        """The same for a list of words, or a text if each word is a letter. None if absent."""
         words = self._take(key)
         if words is None:
             return None
-        if not isinstance(words, list):
-            raise self._wrong(key, f"a list of {length} names")
-        if len(words) != length:
+        letters = isinstance(words, str) and all(len(word) == 1 for word in meanings)
+        if not (letters or isinstance(words, list)):
+            raise self._wrong(key, f"a list of {length} names" if length else "a list of names")
+        if length not in (None, len(words)):
             raise error(f"`{self._name(key)}` must list {length} names, not {len(words)}")
         return [self._meaning(key, word, meanings) for word in words]
 
@@ -181,7 +229,7 @@ class Config:
 
     def _stated(self, key: str) -> str:
         state = quote(self._data[key]) if key in self._data else "missing"
-        return f"`{self._name(key)}` is {state}"
+        return f"`{plain(self._name(key))}` is {state}"
 
     def _take(self, key: str) -> Any:
         self._reading.read.add((*self._at, key))
@@ -189,10 +237,10 @@ class Config:
 
     def _missing(self, key: str, default: Any, null: Any) -> Any:
         self._take(key)
-        if key in self._data and null is not _UNSET:
+        if key in self._data and null is not UNSET:
             return null
-        if default is _UNSET or (key in self._data and default is not None):
-            self.refuse(key, "the model needs a value for it")
+        if default is UNSET or (key in self._data and default is not None):
+            raise self.lacking(key)
         return default
 
     def _wrong(self, key: str, wanted: str) -> AttncError:
@@ -205,6 +253,10 @@ class Config:
             f"`{self._name(key)}` names {quote(word)}, which this family does not implement",
             notes=[f"it implements {', '.join(meanings)}"],
         )
+
+
+def _is_index(value: Any) -> bool:
+    return _is_number(value) and value == int(value) and 0 <= value < limits.COUNT
 
 
 def _is_number(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""More tiny configs. Each module has `CONFIGS`, and may have a `distribution` for its tensors."""
