@@ -1,1 +1,0 @@
-from attnc.lowering.plan import *  # noqa: F403

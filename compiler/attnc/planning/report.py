@@ -1,1 +1,0 @@
-from attnc.emission.report import *  # noqa: F403

@@ -1,1 +1,0 @@
-from attnc.lowering.storage import *  # noqa: F403
