@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,18 @@ from attnc.options import StrPath
 from attnc.runtime import binding
 from attnc.runtime.binding import Buffer, LoadedGraph
 from attnc.runtime.caches import States
+from attnc.runtime.libraries import onnxruntime
 from attnc.runtime.media import PIXELS, SAMPLES, checked_media
 from attnc.runtime.sequences import SequenceState, rules_of
-from attnc.runtime.session import Array, Floats, MediaInputs, Rows, chosen_length, chosen_provider
+from attnc.runtime.session import (
+    Array,
+    Floats,
+    MediaInputs,
+    Rows,
+    chosen_length,
+    chosen_provider,
+    whole_number,
+)
 
 
 class Driver:
@@ -32,6 +43,9 @@ class Driver:
     `max_length` is the most tokens in a row, by default the model's capacity. `provider` is `cpu`
     or `cuda`, by default the one compiled for. `session_options` is an
     `onnxruntime.SessionOptions` for the decoder, used as it is. Every refusal is an `AttncError`.
+
+    Every graph is loaded at once, so later changes to the folder do not reach the driver. Calls
+    from several threads take turns.
     """
 
     def __init__(
@@ -44,16 +58,23 @@ class Driver:
         threads: int | None = None,
         session_options: Any = None,
     ) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise error(f"`folder` must be a path, not {folder!r}")
+        if not isinstance(session_options, onnxruntime().SessionOptions | None):
+            raise error("`session_options` must be an `onnxruntime.SessionOptions`")
+        self._turn = threading.Lock()
         self._folder = Path(folder)
         self._manifest = manifest.read(self._folder)
         self._contract = contract = self._manifest["contract"]
         require_weights(self._folder, self._manifest)
         self._provider = chosen_provider(provider, contract["provider"])
-        self._threads = threads
+        self._threads = None if threads is None else whole_number("threads", threads, least=0)
         room = chosen_length(max_length, contract["capacity"])
         self._rules = rules_of(contract, room, wrapped_rewinds=True)
         self._decoder = self._load("model.onnx", session_options)
-        self._media_graphs: dict[str, LoadedGraph] = {}
+        self._media_graphs = {name: self._load(name) for name in _media_files(contract["media"])}
+        if manifest.read(self._folder) != self._manifest:
+            raise error(f"{folder} was compiled again while it was loading", hint="open it again")
         self._outputs: dict[str, Floats] = {}
         self._start(batch)
 
@@ -78,6 +99,34 @@ class Driver:
         `media` holds `pixel_values` with `pixel_position_ids`, `audio_embeds`, or all three, for
         this step's placeholder tokens in row order. A refused step changes nothing.
         """
+        with self._turn:
+            return self._step(rows, media)
+
+    def output(self, name: str) -> Floats:
+        """The last step's whole `logits` or `scores.N` output, padding included."""
+        outputs = self._outputs  # a step replaces them all at once
+        if not isinstance(name, str) or name not in outputs:
+            known = f"it gave {', '.join(outputs)}" if outputs else "run a step first"
+            hint = did_you_mean(str(name), outputs) or known
+            raise error(f"the last step gave no output `{name}`", hint=hint)
+        return outputs[name]
+
+    def rewind(self, length: int | Sequence[int] | Array) -> None:
+        """Keep the first `length` tokens of every row, or a list's length for each row.
+
+        Refused if a ring has dropped keys that the next token needs, if it would cut a block, or
+        if the model has a recurrent state and a row would be neither kept whole nor emptied.
+        """
+        with self._turn:
+            self._sequences.rewind(length)
+            self._states.cut(self.lengths)
+
+    def reset(self, batch: int | None = None) -> None:
+        """Start again with new, empty caches, and with another number of rows if one is given."""
+        with self._turn:
+            self._start(len(self.lengths) if batch is None else batch)
+
+    def _step(self, rows: Rows, media: MediaInputs | None) -> Floats:
         step = self._sequences.checked(rows)
         given = checked_media(media, step, self._contract["media"])
         counts = [len(row) for row in step]
@@ -104,31 +153,10 @@ class Driver:
         last = np.array(counts) - 1 if self._contract["logits"] == "all" else 0
         return np.asarray(self._outputs["logits"][np.arange(len(step)), last])
 
-    def output(self, name: str) -> Floats:
-        """The last step's whole `logits` or `scores.N` output, padding included."""
-        if name not in self._outputs:
-            known = f"it gave {', '.join(self._outputs)}" if self._outputs else "run a step first"
-            hint = did_you_mean(name, self._outputs) or known
-            raise error(f"the last step gave no output `{name}`", hint=hint)
-        return self._outputs[name]
-
-    def rewind(self, length: int | Sequence[int]) -> None:
-        """Keep the first `length` tokens of every row, or a list's length for each row.
-
-        Refused if a ring has dropped keys that the next token needs, if it would cut a block, or
-        if the model has a recurrent state and a row would be neither kept whole nor emptied.
-        """
-        self._sequences.rewind(length)
-        self._states.cut(self.lengths)
-
-    def reset(self, batch: int | None = None) -> None:
-        """Start again with new, empty caches, and with another number of rows if one is given."""
-        self._start(len(self.lengths) if batch is None else batch)
-
     def _start(self, batch: int) -> None:
         sequences = SequenceState(self._rules, batch)
         shapes, room = self._decoder.inputs, self._rules.max_length
-        self._states = States(self._contract, shapes, batch, room, self._provider)
+        self._states = States(self._contract, shapes, len(sequences.tokens), room, self._provider)
         self._sequences = sequences
         self._outputs = {}
 
@@ -161,15 +189,17 @@ class Driver:
         ):
             inputs[features] = Buffer.zeros((0, hidden), dtype, HOST.provider)
             if source in media:
-                [value] = self._media_graph(file).run(media, [features])
+                [value] = self._media_graphs[file].run(media, [features])
                 inputs[features] = Buffer(value, (value.shape()[-2], hidden), dtype, HOST.provider)
-        [value] = self._media_graph("embedding.onnx").run(inputs, ["inputs_embeds"])
+        [value] = self._media_graphs["embedding.onnx"].run(inputs, ["inputs_embeds"])
         return {"inputs_embeds": Buffer(value, (*ids.shape, hidden), dtype, HOST.provider)}
 
-    def _media_graph(self, name: str) -> LoadedGraph:
-        if name not in self._media_graphs:
-            self._media_graphs[name] = self._load(name)
-        return self._media_graphs[name]
+
+def _media_files(media: manifest.MediaEntry | None) -> list[str]:
+    if media is None:
+        return []
+    audio = [] if media["audio_token"] is None else ["audio.onnx"]
+    return ["embedding.onnx", "vision.onnx", *audio]
 
 
 def require_weights(folder: Path, described: manifest.Manifest) -> None:

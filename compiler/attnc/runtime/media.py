@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from attnc.diagnostics import did_you_mean, error
@@ -29,11 +31,17 @@ def checked_media(
     media: MediaInputs | None, step: Rows, entry: MediaEntry | None
 ) -> dict[str, Array]:
     """The media as the graphs take it, if there is one feature for each placeholder."""
-    for name in media or {}:
+    if not isinstance(media, Mapping | None):
+        raise error("`media` must be a dict of arrays", hint=f"its keys are {', '.join(_TYPES)}")
+    given: dict[str, Array] = {}
+    for name, array in (media or {}).items():
         if name not in _TYPES:
-            known = did_you_mean(name, _TYPES) or f"the inputs are {', '.join(_TYPES)}"
+            known = did_you_mean(str(name), _TYPES) or f"the inputs are {', '.join(_TYPES)}"
             raise error(f"unknown media input `{name}`", hint=known)
-    given = {k: np.ascontiguousarray(v, _TYPES[k]) for k, v in (media or {}).items()}
+        try:
+            given[name] = np.ascontiguousarray(array, _TYPES[name])
+        except (TypeError, ValueError):
+            raise error(f"`{name}` is not an array of numbers") from None
     if entry is None:
         if given:
             raise error("this model was compiled for text alone, and takes no image or audio")

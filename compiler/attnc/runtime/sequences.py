@@ -6,9 +6,11 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from attnc.diagnostics import error
 from attnc.manifest import Contract, StateEntry
-from attnc.runtime.session import Rows
+from attnc.runtime.session import Array, Rows, whole_number
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class SequenceState:
     """Each row's tokens, and how far its cache has ever been written."""
 
     def __init__(self, rules: Rules, batch: int) -> None:
-        if batch < 1:
+        if (batch := whole_number("batch", batch)) < 1:
             raise error(f"a batch of {batch} has no rows", hint="ask for 1 or more")
         self.rules = rules
         self.tokens: list[list[int]] = [[] for _ in range(batch)]
@@ -107,8 +109,11 @@ class SequenceState:
             tokens.extend(row)
         self._torn = [False] * len(step)
 
-    def rewind(self, length: int | Sequence[int]) -> None:
-        lengths = list(length) if isinstance(length, Sequence) else [length] * len(self.tokens)
+    def rewind(self, length: int | Sequence[int] | Array) -> None:
+        given = length.tolist() if isinstance(length, np.ndarray) else length
+        each = given if isinstance(given, Sequence) and not isinstance(given, str) else None
+        each = [given] * len(self.tokens) if each is None else each
+        lengths = [whole_number("length", kept) for kept in each]
         if len(lengths) != len(self.tokens):
             raise error(f"give one length, or one for each of the {len(self.tokens)} rows")
         for index, kept in enumerate(lengths):

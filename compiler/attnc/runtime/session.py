@@ -34,8 +34,17 @@ class Session(Protocol):
     def reset(self, batch: int | None = None) -> None: ...
 
 
+def whole_number(what: str, value: Any, least: int | None = None) -> int:
+    """A Python or NumPy integer as an `int`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise error(f"`{what}` must be a whole number, not {value!r}")
+    if least is not None and value < least:
+        raise error(f"`{what}` is {value}, and must be {least} or more")
+    return int(value)
+
+
 def chosen_provider(asked: str | None, compiled_for: str) -> Provider:
-    provider = choose("provider", asked or compiled_for, PROVIDERS)
+    provider = choose("provider", str(asked or compiled_for), PROVIDERS)
     backend = BACKENDS[provider]
     if backend.separate_device and not is_available(provider):
         label = backend.label
