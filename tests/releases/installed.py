@@ -1,14 +1,10 @@
 """The releases that `.ci/releases` installs, each running in a process of its own."""
 
-import atexit
 import ctypes
 import functools
 import os
-import re
 import shutil
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -27,6 +23,10 @@ CUDA_HEADERS = {
     12: ["nvidia-cuda-runtime-cu12==12.9.79", "nvidia-cuda-nvcc-cu12==12.9.86"],
     13: ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88"],
 }
+CUDA_GENAI = f"onnxruntime-genai-cuda=={GENAI[-1]}"
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnc-releases"
+FOLDER = Path(os.environ.get("ATTNC_RELEASES") or _CACHE).resolve()
 
 needs_releases = [
     pytest.mark.releases,
@@ -38,14 +38,20 @@ def requirements():
     wanted = [f"onnxruntime=={wheel(pin)}" for pin in PINS]
     wanted += [f"onnxruntime-genai=={version}" for version in GENAI]
     if can_stand_in_for_cuda():
-        wanted += [f"onnxruntime-gpu=={wheel(pin)}" for pin in CUDA_PINS]
+        wanted += [CUDA_GENAI, *(f"onnxruntime-gpu=={wheel(pin)}" for pin in CUDA_PINS)]
         wanted += [package for packages in CUDA_HEADERS.values() for package in packages]
     return wanted
 
 
 def can_stand_in_for_cuda():
     linux = sys.platform == "linux" and os.uname().machine == "x86_64"
-    return linux and all(map(shutil.which, ("cc", "readelf")))
+    return linux and all(map(shutil.which, ("cc", "readelf", "c++filt")))
+
+
+needs_tracer = [
+    *needs_releases,
+    pytest.mark.skipif(not can_stand_in_for_cuda(), reason="needs x86-64 Linux and a C compiler"),
+]
 
 
 def wheel(pin):
@@ -53,8 +59,7 @@ def wheel(pin):
 
 
 def home(requirement):
-    root = Path(os.environ["ATTNC_RELEASES"], sys.implementation.cache_tag)
-    return root / requirement.replace("==", "-")
+    return FOLDER / sys.implementation.cache_tag / requirement.replace("==", "-")
 
 
 @functools.cache
@@ -65,11 +70,23 @@ def on_cpu(pin, genai=None):
     return _Process(wheel(pin), folders, ())
 
 
+def on_no_gpu(pin, gpu="a100"):
+    """The same for a CUDA wheel, over a stand-in for that GPU. The newest comes with genai's."""
+    return _traced(pin, gpu)
+
+
 @functools.cache
-def on_no_gpu(pin):
-    """The same for a CUDA wheel, loaded over no_gpu.c."""
-    folder = home(f"onnxruntime-gpu=={wheel(pin)}")
-    return _Process(wheel(pin), [folder], _stand_ins(folder, CUDA_PINS[pin]))
+def _traced(pin, gpu):
+    from tests.releases.tracing import device, stand_in
+
+    wheels = [home(f"onnxruntime-gpu=={wheel(pin)}"), *([home(CUDA_GENAI)] * (pin == NEWEST))]
+    headers = [home(package) for package in CUDA_HEADERS[CUDA_PINS[pin]]]
+    if missing := [folder.name for folder in (*wheels, *headers) if not folder.is_dir()]:
+        raise FileNotFoundError(f"run .ci/releases to install {', '.join(missing)}")
+    libraries = stand_in.libraries(wheels, headers, CUDA_PINS[pin], wheels[0].parent)
+    process = _Process(wheel(pin), wheels, libraries)
+    process(device.become, gpu)
+    return process
 
 
 class _Process:
@@ -84,30 +101,7 @@ class _Process:
 def _enter(version, folders, libraries):
     sys.path[:0] = folders
     for library in libraries:
-        ctypes.CDLL(library)
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
     from attnc.runtime.libraries import onnxruntime
 
     assert onnxruntime().__version__ == version, "another ONNX Runtime was imported first"
-
-
-def _stand_ins(folder, major):
-    """Build each CUDA library that the provider uses, with every function that it may call."""
-    provider = folder / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
-    listing = subprocess.check_output(["readelf", "-W", "-d", "--dyn-syms", provider], text=True)
-    functions = set(re.findall(r" UND ((?:__)?(?:cu|nv)\w+)", listing))
-    # Newer releases open cuDNN themselves, and look its functions up by name.
-    functions |= {name.decode() for name in re.findall(rb"cudnn[A-Z]\w+", provider.read_bytes())}
-    names = {"libcudnn.so.9", *re.findall(r"\[(lib(?:cu|nv)[^\]]+)\]", listing)}
-
-    out = Path(tempfile.mkdtemp(prefix="attnc-no-gpu-"))
-    atexit.register(shutil.rmtree, out, ignore_errors=True)
-    rest = "".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in functions)
-    (out / "rest.c").write_text(rest)
-    headers = [f"-I{i}" for p in CUDA_HEADERS[major] for i in home(p).glob("nvidia/*/include")]
-    flags = ["-w", "-fPIC", f"-DCUDA_VERSION={major}000", *headers]
-    sources = [Path(__file__).with_name("no_gpu.c"), "rest.c"]
-    subprocess.run(["cc", "-c", *flags, *sources], cwd=out, check=True)
-    for name in names:
-        link = [f"-Wl,-soname,{name},--default-symver", "-o", name]
-        subprocess.run(["cc", "-shared", "no_gpu.o", "rest.o", *link], cwd=out, check=True)
-    return [out / name for name in names]

@@ -1,0 +1,72 @@
+"""Traces a prompt and a few generated tokens through genai's CUDA wheel."""
+
+import gc
+import json
+import tempfile
+
+import numpy as np
+
+from attnc.runtime import native_log
+from attnc.runtime.libraries import genai
+from tests.releases.tracing import device
+from tests.releases.tracing.decoder import mapped_weights
+from tests.releases.tracing.folders import HollowFolder
+from tests.releases.tracing.records import Step, Trace
+
+_TEXT = 11
+
+
+def trace(source, prompt, tokens, image, search):
+    og = genai()
+    with tempfile.TemporaryDirectory() as scratch, native_log.captured(native_log.FATAL):
+        folder = HollowFolder(source, scratch)
+        _configure(folder)
+        gc.collect()
+        before = device.allocated()
+        model = og.Model(str(folder.path))
+        loaded = device.allocated() - before
+        params = og.GeneratorParams(model)
+        room = prompt.room or prompt.new + tokens + 1
+        params.set_search_options(max_length=room, batch_size=prompt.batch, **search)
+        generator = og.Generator(model, params)
+
+        ids = np.full((prompt.batch, prompt.new), _TEXT, np.int32)
+        with device.recording(prompt.reads) as run:
+            if image:
+                arrays, tensors = _with_image(ids, image, folder), og.NamedTensors()
+                for name, array in arrays.items():
+                    tensors[name] = array
+                generator.set_inputs(tensors)
+            else:
+                generator.append_tokens(ids)
+            generator.generate_next_token()
+        results = [Trace(prompt, loaded, 0, run.peak, run.error, events=run.events)]
+        for past in range(prompt.new, prompt.new + tokens):
+            if run.error:
+                break
+            with device.recording() as run:
+                generator.generate_next_token()
+            step = Step(past, 1, prompt.batch, room)
+            results.append(Trace(step, loaded, 0, run.peak, run.error, events=run.events))
+        return results
+
+
+def _with_image(ids, patches, folder):
+    media = folder.manifest["contract"]["media"]
+    ids[0, 1 : 1 + patches] = media["image_token"]
+    return {
+        "input_ids": ids,
+        "pixel_values": np.zeros((1, patches, media["patch_width"]), np.float32),
+        "pixel_position_ids": np.zeros((1, patches, 2), np.int64),
+        "num_image_tokens": np.array([patches], np.int64),
+    }
+
+
+def _configure(folder):
+    model = folder.config["model"]
+    for graph in model.values():
+        settings = graph.get("session_options", {}) if isinstance(graph, dict) else {}
+        for provider in settings.get("provider_options", ()):
+            provider.get("cuda", {}).update(mapped_weights())
+    model["decoder"]["session_options"] |= {"intra_op_num_threads": 1, "log_severity_level": 4}
+    (folder.path / "genai_config.json").write_text(json.dumps(folder.config))
