@@ -15,7 +15,7 @@ from attnc import AttncError
 from attnc.tables import table
 from tests.bench import peer
 from tests.releases.installed import NEWEST
-from tests.releases.tracing.figures import SUBJECTS, Figures, figures_of, full_size
+from tests.releases.tracing.figures import SUBJECTS, Figures, figures_of, ready
 from tests.releases.tracing.records import GIB, MIB
 from tests.support import tiny_tokenizer
 
@@ -101,7 +101,7 @@ def _shown(figures: Figures):
 def _columns(name, scratch, builder):
     for label, contrib in ("standard", False), ("--contrib", True):
         try:
-            folders = [full_size(name, scratch, c, contrib=contrib) for c in (False, True)]
+            folders = [ready(name, scratch, capture=c, contrib=contrib) for c in (False, True)]
         except AttncError as refusal:
             print(f"{name}, {label}: {refusal.diagnostics[0].message}", file=sys.stderr)
             continue

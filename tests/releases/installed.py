@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 
 from attnc.targets import table
-from attnc.targets.target import default_genai
+from attnc.targets.target import bare_release, default_genai
 
 PINS = [str(series) for series in table.RELEASES]
 NEWEST = PINS[-1]
 GENAI = [str(version) for version in table.GENAI_RELEASES]
 # Those at which the table's CUDA rows change, and the package that has their CUDA headers.
 CUDA_PINS = {"1.25": 12, "1.26": 12, "1.27": 13, "1.28": 13, NEWEST: 13}
+LOGGING_PINS = [pin for pin in CUDA_PINS if bare_release("cuda", pin)[0].expects("kernel_log")]
 CUDA_HEADERS = {
     12: ["nvidia-cuda-runtime-cu12==12.9.79", "nvidia-cuda-nvcc-cu12==12.9.86"],
     13: ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88"],

@@ -81,14 +81,10 @@ def probe_without_numbers(**options):
         return probe(provider="cuda", **options).findings
 
 
-def load_for_capture(folder):
-    """ORT refuses this for a graph with control flow, or with work or copies on the host."""
-    providers = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
-    with native_log.captured(native_log.FATAL):
-        try:
-            onnxruntime().InferenceSession(
-                f"{folder}/model.onnx", providers=providers, enable_fallback=0
-            )
-        except Exception as failure:
-            return str(failure)
-    return None
+def with_path(path, function, *arguments, **options):
+    with mock.patch.dict("os.environ", PATH=path):
+        return function(*arguments, **options)
+
+
+def provider_options(folder):
+    return Driver(folder).session.get_provider_options()["CUDAExecutionProvider"]

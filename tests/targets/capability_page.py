@@ -19,9 +19,9 @@ commands that use the table and test it.
 - A pin is a floor. `supports` holds only if the pinned release and every later one have the
   capability, in the target's provider, dtype and opset.
 - A release that loads a graph and computes it wrongly lacks the capability.
-- *Measured* rows ran on the PyPI wheels, on x86-64 Linux. *Read* rows come from source or from the
-  wheels' binaries, and no GPU has confirmed them. A [dry run](pins.md#cuda-without-a-gpu) loads a
-  CUDA wheel but computes nothing.
+- *Measured* rows ran on the PyPI wheels, on x86-64 Linux. *Traced* rows ran on a CUDA wheel
+  [without a GPU](cuda.md#tracing-without-a-gpu), so nothing was computed. *Read* rows come from
+  source or from the wheels' binaries.
 - Paths and #numbers are those of [microsoft/onnxruntime](https://github.com/microsoft/onnxruntime).
 """
 

@@ -24,9 +24,9 @@ def test_every_row_names_known_releases_and_has_evidence():
     for capability, row in ROWS:
         known = table.RELEASES if capability.product == "ort" else table.GENAI_RELEASES
         assert {row.since, row.until} <= {None, *known}, capability.name
-        assert row.evidence and row.basis in ("measured", "read"), capability.name
+        assert row.evidence and row.basis in ("measured", "traced", "read"), capability.name
         assert row.otherwise in ("wrong", "nan", "error", "slow"), capability.name
-        assert row.provider != "cuda" or row.basis == "read", "no GPU has run this"
+        assert row.provider != "cuda" or row.basis != "measured", "no GPU has run this"
 
 
 def test_every_measured_ort_row_has_a_probe():

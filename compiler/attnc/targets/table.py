@@ -52,7 +52,7 @@ class Row:
     since: Version | None
     until: Version | None
     otherwise: Literal["wrong", "nan", "error", "slow"]
-    basis: Literal["measured", "read"]
+    basis: Literal["measured", "traced", "read"]
     evidence: str
 
     def holds(self, release: Version) -> bool:

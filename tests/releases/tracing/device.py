@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from attnc.backends import kernels
 from tests.releases.tracing.records import Event, Node, Tensor
 from tests.releases.tracing.stand_in import LIBRARY
 
@@ -35,6 +36,11 @@ def _library():
 def become(gpu):
     for name, value in zip(("major", "processors", "shared_opt_in"), GPUS[gpu], strict=True):
         ctypes.c_int.in_dll(_library(), f"trace_{name}").value = value
+
+
+def on_an_a100(kernel):
+    """Before SM 90, Flash takes cuDNN's place."""
+    return kernels.FLASH if kernel == kernels.CUDNN else kernel
 
 
 def allocated(counter="live"):

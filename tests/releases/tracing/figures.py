@@ -1,5 +1,6 @@
 """The traced figures of three full-size models, which the tests hold and the benchmark prints."""
 
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,12 +46,15 @@ class Figures:
     arithmetic: float | None
 
 
-def full_size(name, scratch, capture=False, **options):
-    """The folder of a ready spec's CUDA target, without weights."""
-    needs = {"needs": ["graph_capture"]} if capture else {}
-    options = {"target": "cuda", "capacity": ROOM, **needs, **options}
-    out = Path(tempfile.mkdtemp(dir=scratch))
-    return attnc.compile(SPECS / f"{name}.kv", out, no_weights=True, **options).folder
+def ready(name, scratch, *, layers=None, capture=False, **options):
+    """The folder of a ready spec's CUDA target, without weights. Fewer `layers` are quicker."""
+    text = re.sub(r"positions = \d+", f"positions = {2 * ROOM}", (SPECS / f"{name}.kv").read_text())
+    if layers:
+        text = re.sub(r"(?m)^(  layers = (?:repeat|cycle)\(.*, )\d+\)$", rf"\g<1>{layers})", text)
+    spec = Path(tempfile.mkdtemp(dir=scratch), f"{name}.kv")
+    spec.write_text(text + "cache { needs = [graph_capture] }\n" * capture)
+    options = {"target": "cuda", "capacity": ROOM, **options}
+    return attnc.compile(spec, spec.with_name("out"), no_weights=True, **options).folder
 
 
 def figures_of(subject, folder, for_capture):

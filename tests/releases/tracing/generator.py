@@ -31,7 +31,9 @@ def trace(source, prompt, tokens, image, search):
         generator = og.Generator(model, params)
 
         ids = np.full((prompt.batch, prompt.new), _TEXT, np.int32)
-        with device.recording(prompt.reads) as run:
+        # The vision graph reads back how many of the patches are real.
+        reads = (*prompt.reads, np.int32(image)) if image else prompt.reads
+        with device.recording(reads) as run:
             if image:
                 arrays, tensors = _with_image(ids, image, folder), og.NamedTensors()
                 for name, array in arrays.items():

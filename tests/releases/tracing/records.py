@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from attnc.targets import kernels
+from attnc.backends import kernels
 
 MIB, GIB = 1 << 20, 1 << 30
 LAUNCHES = ("kernel", "library", "copy", "fill")

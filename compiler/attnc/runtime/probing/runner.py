@@ -38,6 +38,9 @@ def attempt(
     expanded: bool = False,
 ) -> ProbeResult:
     """A node that is `expanded` into its function body may have parts that run on the CPU."""
+    windowed = {"left_window_size", "right_window_size"} & set(case.attributes)
+    if windowed and BACKENDS[provider].separate_device:
+        return ProbeResult("error", "not run, as ORT's expansion of a window crashes the process")
     model = model_for(case, opset)
     try:
         with native_log.captured(native_log.VERBOSE) as log:
