@@ -7,7 +7,6 @@ from attnc.backends import kernels
 from attnc.frontend.load import load
 from attnc.runtime.libraries import is_available, onnxruntime
 from attnc.targets.target import bare_release
-from tests.releases.jobs import load_for_capture
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.tiny import tiny
 
@@ -17,8 +16,8 @@ pytestmark = [
 ]
 
 MODELS = ["llama", "mistral", "gemma2", "gemma4", "gemma4-e"]
-# CUDA multiplies f32 as TF32, with the 10 bits of an f16. A wrong mask moves logits by about 1.
-TOLERANCE = {"f32": 0.05, "f16": 0.05, "bf16": 0.4}
+# A wrong mask moves logits by about 1.
+TOLERANCE = {"f32": 1e-3, "f16": 0.05, "bf16": 0.4}
 
 
 def compiled(name, out, **options):
@@ -54,4 +53,18 @@ def test_the_predicted_kernels_run_and_the_graph_stays_on_the_device(name, tmp_p
     for use in profile.kernels:
         before_sm_90 = use.predicted == kernels.CUDNN and use.ran == (kernels.FLASH,)
         assert use.ran == (use.predicted,) or before_sm_90, use
-    assert load_for_capture(result.folder) is None
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_replayed_steps_are_right(name, tmp_path):
+    result = compiled(name, tmp_path / "out", dtype="f16", needs=["graph_capture"])
+    reference = numpy_reference(load(tiny(name).spec, {}).model, tiny(name).folder)
+    only = ["prompt", "long prompt", "decode past the window"]
+    assert_parity(result.folder, reference, "genai", TOLERANCE["f16"], only=only, provider="cuda")
+
+
+def test_verify_reports_the_gpu(tmp_path):
+    result = attnc.verify(compiled("gemma4", tmp_path / "out", dtype="f16").folder)
+    assert result.passed, str(result)
+    [model] = result.gpu.models
+    assert model.decode_seconds > 0 and "driver" in result.gpu.machine["GPU"]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from attnc.runtime.gpu_report import GpuReport
 from attnc.tables import table
 
 
@@ -48,11 +49,13 @@ class Benchmark:
     settings: dict[str, Any]
     measurements: tuple[Measurement, ...]
     notes: tuple[str, ...]
+    gpu: GpuReport | None = None
 
     def as_data(self) -> dict[str, Any]:
         """What `--json` prints."""
         measurements = [asdict(measurement) for measurement in self.measurements]
-        return {"settings": self.settings, "measurements": measurements, "notes": [*self.notes]}
+        data = {"settings": self.settings, "measurements": measurements, "notes": [*self.notes]}
+        return data | {"gpu": self.gpu and asdict(self.gpu)}
 
     def __str__(self) -> str:
         rows = [
@@ -81,7 +84,8 @@ class Benchmark:
             )
         settings = ", ".join(f"{name} {value}" for name, value in self.settings.items())
         key = "Times are medians, with half the interquartile range as a share of each."
-        return "\n".join([table(rows), "", key, settings, *self.notes])
+        report = ["", str(self.gpu)] if self.gpu else []
+        return "\n".join([table(rows), "", key, settings, *self.notes, *report])
 
 
 def _time_and_ratio(timing: Timing, baseline: Timing) -> tuple[str, str]:

@@ -22,6 +22,7 @@ from attnc.commands.arguments import (
     refuse_overrides,
     require_positive,
 )
+from attnc.commands.gpu_report import gpu_report
 from attnc.diagnostics import AttncError, error
 from attnc.options import FORMS, Options, StrPath, check_names, choose, token_count
 from attnc.runtime.genai_session import GenaiSession, read_config
@@ -83,10 +84,12 @@ def bench(
                 peak = peak_memory(folders[name], text[:, : length + 1], arrival, opening)
                 times = Timing.of(lap.prefill), Timing.of(lap.decode)
                 measurements.append(Measurement(name, length, *times, peak, cache))
+        sessions.clear()
+        gpu = gpu_report(folders, options.get("provider"), progress)
     if len(folders) == 1:
         notes.append("With one model, there are no other logits to check it against.")
     settings |= {"repeats": repeats, "tokens": tokens, "memory": arrival, **versions}
-    return Benchmark(settings, tuple(measurements), tuple(notes))
+    return Benchmark(settings, tuple(measurements), tuple(notes), gpu)
 
 
 def _entrants(

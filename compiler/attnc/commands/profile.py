@@ -9,7 +9,7 @@ from attnc import manifest
 from attnc.backends.registry import BACKENDS
 from attnc.commands.arguments import require_positive
 from attnc.diagnostics import error
-from attnc.options import StrPath, token_count
+from attnc.options import Provider, StrPath, token_count
 from attnc.runtime import binding, native_log, profiling
 from attnc.runtime.driver import Driver
 from attnc.runtime.libraries import onnxruntime
@@ -31,13 +31,25 @@ def profile(
     """Run a prompt of `length` tokens and `tokens` decode steps, and read ORT's profile and log.
 
     The prompt is 128 tokens by default, or as many as fit. One step of each kind runs first, to
-    warm up. While it runs, the process's standard error is diverted to collect the log.
+    warm up. While it runs, the process's output is diverted to collect the log.
     """
     require_positive(tokens=tokens, threads=threads)
     contract = manifest.read(Path(folder))["contract"]
-    prompt = _prompt(contract, length, tokens)
+    prompt = plain_prompt(contract, length, tokens)
     device = chosen_provider(provider, contract["provider"])
-    options = binding.session_options(threads)
+    return profiled(Path(folder), prompt, tokens, device, threads, room=None)
+
+
+def profiled(
+    folder: Path,
+    prompt: list[int],
+    tokens: int,
+    device: Provider,
+    threads: int | None,
+    room: int | None,
+) -> Profile:
+    contract = manifest.read(folder)["contract"]
+    options = binding.session_options(threads, contract["session_options"])
     options.log_severity_level = native_log.WARNING
     options.enable_profiling = True
     logs_kernels = BACKENDS[device].separate_device
@@ -46,7 +58,7 @@ def profile(
     with tempfile.TemporaryDirectory() as scratch:
         options.profile_file_prefix = str(Path(scratch, "profile"))
         with native_log.captured(severity) as warm_up:
-            driver = Driver(folder, provider=device, session_options=options)
+            driver = Driver(folder, provider=device, max_length=room, session_options=options)
             driver.step([prompt])
             driver.step([prompt[:1]])
             driver.reset()
@@ -84,7 +96,7 @@ def profile(
     )
 
 
-def _prompt(contract: manifest.Contract, length: int | str | None, tokens: int) -> list[int]:
+def plain_prompt(contract: manifest.Contract, length: int | str | None, tokens: int) -> list[int]:
     """Plain text: one id, which is part of no block and stands for no image or audio."""
     room = contract["capacity"] - tokens
     usual = max(min(_DEFAULT_LENGTH, room), contract["prefix"], 1)

@@ -13,6 +13,7 @@ from attnc.checkpoints.locate import locate
 from attnc.checkpoints.tensors import open_checkpoint
 from attnc.commands.arguments import Progress, is_folder, note, quiet, refuse_overrides
 from attnc.commands.compile import compile_plan
+from attnc.commands.gpu_report import gpu_report
 from attnc.diagnostics import error
 from attnc.frontend.load import load
 from attnc.ir import masks
@@ -22,8 +23,8 @@ from attnc.options import Options, StrPath, check_names, choose
 from attnc.runtime.driver import require_weights
 from attnc.runtime.libraries import onnxruntime
 from attnc.verification import transformers_model
-from attnc.verification.comparison import Reference
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
+from attnc.verification.locating import Transparent
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.results import Verification
 from attnc.verification.runner import LONG_PROMPT, Settings, run_scenarios
@@ -98,10 +99,12 @@ def verify(
             settings = replace(settings, tolerance=tolerance)
         if isinstance(judge, transformers_model.TransformersModel) and _has_images(described):
             notes.append(f"Its images follow `--image-rule {judge.rule.replace('_', '-')}`.")
-        outcomes, remarks = run_scenarios(
+        found = run_scenarios(
             build.folder, described, judge, settings, provider, lambda text: progress(note(text))
         )
-    return Verification(kind, quantised, outcomes, (*notes, *remarks))
+        gpu = gpu_report({Path(model).name: build.folder}, found.provider, progress)
+    notes += found.notes
+    return Verification(kind, quantised, found.outcomes, tuple(notes), found.departure, gpu)
 
 
 def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options) -> _Build:
@@ -157,7 +160,7 @@ def _compiled(
 
 def _reference(
     build: _Build, asked: _Kind | None, rule: ImageRule | None
-) -> tuple[_Kind, Reference, Settings, list[str]]:
+) -> tuple[_Kind, Transparent, Settings, list[str]]:
     obstacle = None if asked == "numpy" else transformers_model.obstacle(build.checkpoint)
     if asked != "numpy" and obstacle is None:
         judge = transformers_model.TransformersModel(build.checkpoint, rule)

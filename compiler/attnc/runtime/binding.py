@@ -61,12 +61,22 @@ _NOWHERE = np.zeros(1, np.float32)
 
 
 class LoadedGraph:
-    """One ONNX file on one provider."""
+    """One ONNX file on one provider. `content` stands in for the file's own."""
 
-    def __init__(self, file: Path, provider: Provider, options: Any, hint: str) -> None:
+    def __init__(
+        self,
+        file: Path,
+        provider: Provider,
+        options: Any,
+        hint: str | None,
+        content: bytes | None = None,
+    ) -> None:
+        backend = BACKENDS[provider]
+        providers = [(backend.execution_provider, dict(backend.exact_options))]
         with reporting(f"ONNX Runtime {onnxruntime().__version__} cannot load {file}", hint):
+            # With the fallback, a provider that fails to start would give way to the CPU.
             self.session = onnxruntime().InferenceSession(
-                str(file), options, providers=[BACKENDS[provider].execution_provider]
+                content or str(file), options, providers, enable_fallback=False
             )
         self.session.disable_fallback()
         self.inputs: dict[str, list[Any]] = {i.name: i.shape for i in self.session.get_inputs()}
@@ -114,5 +124,9 @@ def as_floats(value: Any) -> Floats:
     if value.data_type() != "tensor(bfloat16)":
         return np.array(value.numpy(), np.float32)
     raw = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
-    words = np.frombuffer(raw, np.uint16).astype(np.uint32) << 16
-    return words.view(np.float32).reshape(value.shape())
+    return from_words(np.frombuffer(raw, np.uint16)).reshape(value.shape())
+
+
+def from_words(words: Array) -> Floats:
+    """The bf16 numbers that 16-bit words hold."""
+    return (words.astype(np.uint32) << 16).view(np.float32)

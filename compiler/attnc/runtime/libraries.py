@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import Any
 
@@ -17,11 +19,22 @@ _FAILED_NODE = re.compile(r"Name:'([^']*)' Status Message: ")
 
 
 def onnxruntime() -> Any:
-    return _library("onnxruntime")
+    ort = _library("onnxruntime")
+    preload_problems(ort)
+    return ort
 
 
 def genai() -> Any:
+    onnxruntime()  # genai needs the same GPU libraries, and does not look for them
     return _library("onnxruntime_genai")
+
+
+@functools.cache
+def preload_problems(ort: Any) -> tuple[str, ...]:
+    """Has a GPU build load NVIDIA's libraries from their pip packages, which are on no path."""
+    with redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls(msvc=False)
+    return tuple(line for line in printed.getvalue().splitlines() if line.startswith("Failed"))
 
 
 def is_available(provider: Provider) -> bool:

@@ -17,6 +17,7 @@ Step = Sequence[Ran]
 
 _COPYING_SCATTER = "in-place optimization not activated"
 _TRANSFERS = ("MemcpyToHost", "MemcpyFromHost")
+_ATTENDING = ("Attention", "GroupQueryAttention", "Softmax")
 _SHOWN_OPERATORS = 10
 
 
@@ -38,6 +39,11 @@ class KernelUse:
     phase: str
     predicted: str
     ran: tuple[str, ...]
+
+    def __str__(self) -> str:
+        ran = " and ".join(self.ran) or "not in the log"
+        mark = " (differs)" if self.ran and self.ran != (self.predicted,) else ""
+        return f"{self.group} {self.phase}: predicted {self.predicted}, ran {ran}{mark}"
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,7 @@ class Profile:
         lines += self._table("prefill", f"prefill of {self.length} tokens")
         lines += self._table("decode", f"decode, mean of {self.tokens} steps")
         lines.append(f"cache: {self.cache}")
-        for use in self.kernels:
-            ran = " and ".join(use.ran) or "not in the log"
-            mark = " (differs)" if use.ran and use.ran != (use.predicted,) else ""
-            lines.append(f"{use.group} {use.phase}: predicted {use.predicted}, ran {ran}{mark}")
+        lines += map(str, self.kernels)
         if (backend := BACKENDS[self.provider]).separate_device:
             lines.append(f"copies between host and device: {len(self.transfers)}")
             queued = f"{backend.label} kernels are queued"
@@ -131,26 +134,29 @@ def kernel_uses(
     steps: Sequence[Step],
     logs: Sequence[Log],
 ) -> Iterator[KernelUse]:
+    layers = sorted(layer for group in groups for layer in group["layers"])
     found = [
-        pair
+        (layers[index], kernel)
         for step, log in zip(steps, logs, strict=True)
-        for pair in _kernels_by_layer(phase, step, log.attention_kernels)
+        for index, kernel in _kernels_in_order(phase, step, log)
     ]
     for group in groups:
         ran = sorted({kernel for layer, kernel in found if layer in group["layers"]})
         yield KernelUse(group["group"], phase, group[phase], tuple(ran))
 
 
-def _kernels_by_layer(phase: str, step: Step, logged: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """The log names no nodes, but it has one line for each Attention, in the profile's order."""
+def _kernels_in_order(phase: str, step: Step, log: Log) -> Iterator[tuple[int, str]]:
+    """Each kernel, after the place of its layer among those that attend."""
+    by_node = log.printed_kernels
+    # The log names no nodes, but it has one line for each Attention, in the profile's order.
     nodes = [ran.name for ran in step if ran.op == "Attention" and not ran.on_cpu]
-    if len(nodes) != len(logged):
-        return
+    if len(nodes) == len(logged := log.attention_kernels):
+        by_node |= zip(nodes, logged, strict=True)
     # Each layer attends in a scope of its own, and only once the layer before has done so.
-    attending = (ran.name for ran in step if ran.op in ("Attention", "Softmax"))
+    attending = (ran.name for ran in step if ran.op in _ATTENDING and "/attend/" in ran.name)
     scopes = list(dict.fromkeys(name.partition("/attend/")[0] for name in attending))
-    idle = "/attend/decode/" if phase == "prefill" else "/attend/prefill/"  # a ring runs both
-    for node, kernel in zip(nodes, logged, strict=True):
+    idle = "/decode/" if phase == "prefill" else "/prefill/"  # a graph without If runs both
+    for node, kernel in by_node.items():
         if idle not in node:
             yield scopes.index(node.partition("/attend/")[0]), kernel
 

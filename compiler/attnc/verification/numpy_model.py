@@ -18,6 +18,7 @@ from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
 from attnc.runtime.session import Array, MediaInputs
 from attnc.verification import numpy_masks
+from attnc.verification.inside import Inside, layer_outputs
 
 _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -49,6 +50,22 @@ class NumpyModel:
         run = _Run(self.read, inputs, self._features(media or {}))
         return run.result(self.model.decoder, at)
 
+    def inside(self, ids: Sequence[int], media: MediaInputs | None) -> Inside:
+        found, layers = Inside(), layer_outputs(self.model.decoder)
+
+        def see(tensor: Tensor, rows: Array) -> None:
+            if tensor in layers:
+                found.add_output(layers[tensor], rows)
+
+        inputs = {"tokens": np.array(ids), "positions": np.arange(len(ids))}
+        run = _Run(self.read, inputs, self._features(media or {}))
+        if layers:
+            order = self.model.decoder.tensors
+            run.result(Program(order[: 1 + max(map(order.index, layers))]), see=see)
+        for layer, (keys, values) in run.keys_and_values.items():
+            found.add_cache(layer, keys, values)
+        return found
+
     def _features(self, media: MediaInputs) -> dict[int, Array]:
         features, encoders = {}, self.model.media
         if encoders and PIXELS in media:
@@ -73,7 +90,12 @@ class _Run:
         self.read, self.inputs, self.features = read, inputs, features
         self.keys_and_values: dict[int, tuple[Array, Array]] = {}
 
-    def result(self, program: Program, at: Sequence[int] | None = None) -> Array:
+    def result(
+        self,
+        program: Program,
+        at: Sequence[int] | None = None,
+        see: Callable[[Tensor, Array], None] = lambda *_: None,
+    ) -> Array:
         last_use = {operand: tensor for tensor in program.tensors for operand in tensor.inputs}
         # Unwanted rows are dropped before the head, whose result is as wide as the vocabulary.
         tail = _row_wise_tail(program) if at is not None else set()
@@ -84,6 +106,7 @@ class _Run:
                 for x in tensor.inputs
             ]
             values[tensor] = self.value(tensor, operands)
+            see(tensor, values[tensor])
             for operand in set(tensor.inputs):
                 if last_use[operand] is tensor:
                     del values[operand]

@@ -6,6 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from attnc.runtime.gpu_report import GpuReport
 from attnc.tables import table
 
 
@@ -30,13 +31,46 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Departure:
+    """Where a failed scenario first leaves the reference, and the likely `cause`.
+
+    `part` is a layer's `output`, `key` or `value`, and `position` the first token whose output is
+    off. With no `layer`, it is the `embedding` or the `logits`, or `genai` if the driver is right.
+    """
+
+    scenario: str
+    layer: int | None
+    part: str
+    position: int | None
+    cause: str
+
+    def __str__(self) -> str:
+        where = {
+            "logits": "no layer departs from the reference, but the logits do",
+            "genai": "the driver's logits are right, and only genai's are wrong",
+            "embedding": f"the embedding departs from the reference at position {self.position}",
+        }.get(self.part)
+        where = where or (
+            f"layer {self.layer} is the first to depart from the reference: its output "
+            f"from position {self.position}"
+            + ("" if self.part == "output" else f", and its {self.part} cache")
+        )
+        return f"In `{self.scenario}`, {where}.\nLikely cause: {self.cause}."
+
+
+@dataclass(frozen=True)
 class Verification:
-    """The result of `attnc.verify`. `str()` gives the table."""
+    """The result of `attnc.verify`. `str()` gives the table.
+
+    `departure` is set if some logits are wrong, and `gpu` if the model ran on one.
+    """
 
     reference: Literal["transformers", "numpy"]
     quantised: bool
     outcomes: tuple[Outcome, ...]
     notes: tuple[str, ...]
+    departure: Departure | None = None
+    gpu: GpuReport | None = None
 
     @property
     def passed(self) -> bool:
@@ -59,4 +93,6 @@ class Verification:
             rows.append([o.scenario, o.runtime, str(o.positions), *figures, verdict])
         failed, count = sum(not o.passed for o in self.outcomes), len(self.outcomes)
         total = f"{failed} of {count} scenarios failed." if failed else f"All {count} passed."
-        return "\n".join([table(rows), "", *self.notes, total])
+        found = [str(self.departure)] if self.departure else []
+        report = ["", str(self.gpu)] if self.gpu else []
+        return "\n".join([table(rows), "", *self.notes, *found, total, *report])

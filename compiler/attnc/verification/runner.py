@@ -16,14 +16,25 @@ from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import is_available
 from attnc.runtime.session import Session
 from attnc.verification.comparison import Reference, Trace, compare, play
+from attnc.verification.locating import Transparent, locate
 from attnc.verification.prose import prose
-from attnc.verification.results import Outcome
+from attnc.verification.results import Departure, Outcome
 from attnc.verification.scenarios import Scenario, Subject, scenarios, subject_of
 from attnc.verification.tolerances import measured, tolerance
 
 LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
 _TOO_SMALL_FOR_THREADS = 32 << 20  # bytes of weights
 _QUANTISED_TAIL = 32  # a mean divergence needs more positions than a largest error does
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Each scenario's outcome, notes on how it was run, and the provider that it ran on."""
+
+    outcomes: tuple[Outcome, ...]
+    notes: list[str]
+    departure: Departure | None
+    provider: str | None
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,11 @@ class Settings:
 def run_scenarios(
     folder: Path,
     described: Manifest,
-    reference: Reference,
+    reference: Transparent,
     settings: Settings,
     provider: str | None,
     tell: Callable[[str], None],
-) -> tuple[tuple[Outcome, ...], list[str]]:
-    """Each scenario's outcome, and notes on how it was run."""
+) -> Findings:
     contract = described["contract"]
     notes: list[str] = []
     provider = _provider(contract, provider, notes)
@@ -94,7 +104,34 @@ def run_scenarios(
     outcomes = _judged(names, played, reference, contract)
     if settings.tolerance is not None:
         outcomes = tuple(replace(outcome, tolerance=settings.tolerance) for outcome in outcomes)
-    return (*unloaded, *outcomes, *_window_sizes(contract, settings, notes)), notes
+    wrong = {o.scenario: o for o in outcomes if o.positions and not o.passed}
+    departure = None
+    if wrong:
+        tell("looking for the first layer that departs")
+        shortest = min((s for s in every_scenario if s.name in wrong), key=_simplest_first)
+        options = {
+            "provider": provider,
+            "threads": threads,
+            "max_length": _room([shortest], contract),
+        }
+        try:
+            departure = locate(
+                folder,
+                contract,
+                shortest,
+                wrong[shortest.name],
+                reference,
+                settings.windows,
+                options,
+            )
+        except AttncError as refusal:  # the verdict stands without it
+            notes.append(_explained("the search for the layer", refusal))
+    outcomes = *unloaded, *outcomes, *_window_sizes(contract, settings, notes)
+    return Findings(outcomes, notes, departure, provider)
+
+
+def _simplest_first(scenario: Scenario) -> tuple[int, int]:
+    return len(scenario.steps[0].rows), sum(len(step.rows[0]) for step in scenario.steps)
 
 
 def _explained(scenario: str, refusal: AttncError) -> str:

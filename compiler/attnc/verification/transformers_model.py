@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import Array, MediaInputs
 from attnc.textfiles import read_json
 from attnc.verification.image_rules import ImageRule, visibility
+from attnc.verification.inside import EMBEDDING, Inside
 
 _CONVENTIONS = tomllib.loads(Path(__file__).with_name("conventions.toml").read_text("utf-8"))
 _OTHER_REFERENCE = "`--reference numpy` checks the compiler and the runtime without transformers"
@@ -62,6 +64,39 @@ class TransformersModel:
         self.rule: ImageRule = rule or (usual["rule"] if holds else "causal")
 
     def __call__(self, ids: Sequence[int], media: MediaInputs | None, at: Sequence[int]) -> Array:
+        return self._forward(ids, media, at, use_cache=False)[0]
+
+    def inside(self, ids: Sequence[int], media: MediaInputs | None) -> Inside:
+        import torch
+
+        self._model = self._model or self._loaded()
+        found, count = Inside(), self._text.num_hidden_layers
+        lists = (m for m in self._model.get_decoder().modules() if type(m) is torch.nn.ModuleList)
+        layers = next((each for each in lists if len(each) == count), None)
+        if layers is None:
+            raise error("transformers' model has no list of layers to compare")
+
+        def see(index: int, *given: Any) -> None:
+            rows = given[-1]
+            found.add_output(index, (rows[0] if isinstance(rows, tuple) else rows).numpy())
+
+        def see_input(_: Any, arguments: Any, named: Any) -> None:
+            see(EMBEDDING, arguments or named["hidden_states"])
+
+        with ExitStack() as hooks:
+            hooks.enter_context(layers[0].register_forward_pre_hook(see_input, with_kwargs=True))
+            for index, layer in enumerate(layers):
+                hooks.enter_context(layer.register_forward_hook(functools.partial(see, index)))
+            _, cache = self._forward(ids, media, [len(ids) - 1], use_cache=True)
+        for index, layer in enumerate(getattr(cache, "layers", ())):
+            if (keys := getattr(layer, "keys", None)) is not None and keys.numel():
+                found.add_cache(index, keys[0].numpy(), layer.values[0].numpy())
+        return found
+
+    def _forward(
+        self, ids: Sequence[int], media: MediaInputs | None, at: Sequence[int], use_cache: bool
+    ) -> tuple[Array, Any]:
+        """The logits, and the cache if one was asked for."""
         import torch
 
         model = self._model = self._model or self._loaded()
@@ -74,10 +109,9 @@ class TransformersModel:
             if set(ids) & set(self._block_tokens):
                 inputs["attention_mask"] = self._masks(ids)
             if "logits_to_keep" in inspect.signature(model.forward).parameters:
-                logits = model(**inputs, use_cache=False, logits_to_keep=torch.tensor(at)).logits[0]
-            else:
-                logits = model(**inputs, use_cache=False).logits[0, list(at)]
-        return np.asarray(logits.numpy())
+                inputs["logits_to_keep"], at = torch.tensor(at), range(len(at))
+            result = model(**inputs, use_cache=use_cache)
+        return np.asarray(result.logits[0, list(at)].numpy()), result.get("past_key_values")
 
     def _masks(self, ids: Sequence[int]) -> dict[str, Any]:
         import torch
