@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints.quantise import Floats, column_statistics, quantise, symmetric_values
+from attnc.checkpoints.quantise import Floats, column_statistics, quantise, quantise_with_residue
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
@@ -21,7 +22,7 @@ from attnc.lowering.storage import Blob, Dense, Part, Quantised, Storage
 # What to append to which blobs.
 _Pieces = dict[Blob, NDArray[Any]]
 # More threads would only queue for the interpreter's lock.
-_THREADS = 4
+_THREADS = min(os.cpu_count() or 1, 4)
 
 
 def write_data(
@@ -53,14 +54,15 @@ def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
             encode = partial(_dense, item)
-        elif item.column_stats:
-            column_stats = column_statistics(
-                b for part in item.parts for b in _finite_blocks(tensors, part)
-            )
-            yield dict(zip(item.column_stats, column_stats, strict=True)).copy
-            encode = partial(_quantised, item, column_stats, None)
         else:
-            encode = partial(_quantised, item, None, _gains(item, tensors))
+            column_stats, gains = None, _gains(item, tensors)
+            if item.column_stats:
+                column_stats = column_statistics(
+                    b for part in item.parts for b in _finite_blocks(tensors, part)
+                )
+                yield dict(zip(item.column_stats, column_stats, strict=True)).copy
+                gains = None if gains is None else gains * column_stats[1]
+            encode = partial(_quantised, item, column_stats, gains)
         for part in item.parts:
             yield from (partial(encode, part, block) for block in _finite_blocks(tensors, part))
 
@@ -97,19 +99,22 @@ def _quantised(
     rows, scale_type = block.astype(np.float32), float_type(item.scales.element)
     with np.errstate(over="ignore", invalid="ignore"):
         if column_stats:
-            rows = (rows - column_stats[0]) / column_stats[1]
-        codes, scales, zeros = quantise(
-            rows, item.bits, item.block, scale_type, gains, symmetric=not item.zeros
-        )
-    if not _finite(scales):
+            rows -= column_stats[0]
+            rows /= column_stats[1]
+        if item.residue:
+            packed, residue = quantise_with_residue(rows, item.block, scale_type, gains)
+        else:
+            packed = quantise(
+                rows, item.bits, item.block, scale_type, gains, symmetric=not item.zeros
+            )
+    if not _finite(packed.scales):
         hint = "give it `none` in the target's `quant_overrides`"
         raise _overflow(part, block, f"int{item.bits} with {item.scales.element} scales", hint)
-    pieces: _Pieces = {item.codes: codes, item.scales: scales}
+    pieces: _Pieces = {item.codes: packed.codes, item.scales: packed.scales}
     if item.zeros:
-        pieces[item.zeros] = zeros
+        pieces[item.zeros] = packed.zeros
     if item.residue:
-        left = rows - symmetric_values(codes, scales)[:, : item.columns]
-        pieces |= _quantised(item.residue, None, gains, part, left)
+        pieces |= {item.residue.codes: residue.codes, item.residue.scales: residue.scales}
     return pieces
 
 
