@@ -1,151 +1,294 @@
-"""The figures and the plot of docs/performance.md: `python -m tests.bench.speed`.
+"""The headline figures: attnc's time divided by the genai builder's, in stock genai.
 
-Run it on a quiet machine. It takes up to an hour; name parts to run only those.
+    python -m tests.bench.speed --build    # makes or refreshes the folders; times nothing
+    python -m tests.bench.speed            # on a quiet machine
+
+Everything is kept in $ATTNC_BENCH, or else in ~/.cache/attnc-bench, and takes about 12 GB.
 """
 
 import argparse
-import statistics
+import json
 import tempfile
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 import attnc
-from attnc.benchmark.race import Laps, decode_steps, require_agreement, run_once, token_rows
+from attnc.frontend.load import load
 from attnc.runtime.genai_session import GenaiSession
-from attnc.tables import table
-from tests.bench.models import smollm2, thin_gemma4
-from tests.bench.peer import builder_export
+from tests.bench import meters
+from tests.bench.models import checkpoint
+from tests.bench.peer import CACHE, builder_command, builder_export
 
 CAPACITY = 8192
-LENGTHS = (128, 2048, 7900)
-# Where a session's weights land in memory moves its times by several percent, so each round loads
-# both models anew, in the other order.
-ROUNDS = {128: 7, 2048: 3, 7900: 1}
-MODELS = {"Thin Gemma-4": thin_gemma4, "SmolLM2-135M": smollm2}
-PLOT = Path(__file__).parents[2] / "docs" / "performance.png"
+PEER = "builder"
+BURST = 4  # timed decode steps in a row, after one that refills the processor's caches
+SHORT, SHORT_PREFILLS = 512, 5  # a short prompt is cheap enough to repeat
+COMPILE_TARGET, MEMORY_TARGET = 0.6, 300
+# Two int4 roundings of random weights differ this little. A wrong graph correlates far less.
+LEAST_CORRELATION = 0.8
 
 
-class Bench:
-    def __init__(self, scratch):
-        self.scratch = scratch
-        self.ours, self.peer = {}, {}
-        for name, source in MODELS.items():
-            self.peer[name] = builder_export(source()[1])
-            self.ours[name] = self.compile(name, capacity=CAPACITY)
+@dataclass(frozen=True)
+class Build:
+    """Options for `attnc.compile`, and a target at each of the model's lengths."""
 
-    def compile(self, name, **options):
-        folder = self.scratch / "-".join([name, *map(str, options.values())])
-        return attnc.compile(MODELS[name]()[0], folder, **options).folder
-
-    def one_thread(self):
-        found = self._against_the_builder(LENGTHS)
-        plot(found)
-
-    def two_threads(self):
-        self._against_the_builder(LENGTHS, threads=2)
-
-    def batch_of_four(self):
-        self._against_the_builder(LENGTHS[:2], batch=4, rounds=1)
-
-    def internal_form(self):
-        rows = [["auto / internal", "tokens", "decode"]]
-        for name in MODELS:
-            internal = self.compile(name, capacity=CAPACITY, form="internal")
-            for length in LENGTHS[1:]:
-                _, decode = race(self.ours[name], internal, length, ROUNDS[length])
-                rows.append([name, str(length), shown(decode)])
-        print(table(rows))
-
-    def capacity(self):
-        """`attnc bench` gives every model one `max_length`, so this takes the turns itself."""
-        name, length, ratios = "Thin Gemma-4", LENGTHS[0], []
-        folders = {str(size): self.compile(name, capacity=size) for size in (32768, 512)}
-        for turn in range(ROUNDS[length]):
-            order = list(folders)[:: -1 if turn % 2 else 1]
-            sessions = {size: GenaiSession(folders[size], threads=1) for size in order}
-            laps = {size: Laps() for size in sessions}
-            rows = token_rows(list(sessions.values()), 1, length + decode_steps(8))
-            for _ in range(5):
-                run_once(sessions, rows, length, laps)
-            require_agreement(sessions, laps, length)
-            large, small = (statistics.median(laps[size].decode) for size in folders)
-            ratios.append(large / small)
-        print(f"{name}, decode at 128 tokens, capacity 32768 / 512: {shown(ratios)}")
-
-    def memory(self):
-        name = "Thin Gemma-4"
-        rows = [["peak MiB", "tokens", "step", ""]]
-        runs = [(self.peer[name], 7900, "prompt"), (self.peer[name], 7900, "turn")]
-        runs += [(self.ours[name], 7900, step) for step in ("prompt", "turn", "image")]
-        runs += [(self.ours[name], length, "prompt") for length in (1975, 3950)]
-        for folder, length, step in runs:
-            settings = {"repeats": 1, "tokens": 1, "max_length": CAPACITY, "memory": step}
-            peak = attnc.bench(folder, lengths=[length], **settings).measurements[0].peak_memory
-            who = "builder" if folder == self.peer[name] else "attnc"
-            rows.append([who, str(length), step, f"{peak / 2**20:.0f}"])
-        print(table(rows))
-
-    def _against_the_builder(self, lengths, rounds=None, **settings):
-        found, rows = {}, [["attnc / builder", "tokens", "prefill", "decode"]]
-        for name in MODELS:
-            for length in lengths:
-                count = rounds or ROUNDS[length]
-                ratios = race(self.ours[name], self.peer[name], length, count, **settings)
-                found[name, length] = ratios
-                rows.append([name, str(length), *map(shown, ratios)])
-        print(table(rows))
-        return found
+    options: dict
+    decode: tuple = ()
+    prefill: tuple = ()
 
 
-def race(ours, other, length, rounds, **settings):
-    """Each round's ratio of prefill times, and of decode times."""
-    settings |= {"repeats": 3 if length == 128 else 1, "max_length": CAPACITY, "memory": "none"}
-    prefill, decode = [], []
-    for turn in range(rounds):
-        order = -1 if turn % 2 else 1
-        tokens = 8 if length == 128 else 48
-        result = attnc.bench(*[ours, other][::order], lengths=[length], tokens=tokens, **settings)
-        mine, theirs = result.measurements[::order]
-        prefill.append(mine.prefill.median / theirs.prefill.median)
-        decode.append(mine.decode.median / theirs.decode.median)
-    return prefill, decode
+@dataclass(frozen=True)
+class Model:
+    title: str
+    builds: dict = field(repr=False)
+    precision: str = "int4"
+    lengths: tuple = (128, 2048, 6000)
+    threads: tuple = (2,)
 
 
-def shown(ratios):
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-    return f"{statistics.median(ratios):.2f}{spread}"
+_INT4 = {"quant": "int4"}
+_SMALL = {"quant": "int4_small", "cache_dtype": "int8"}
+MODELS = {
+    "qwen3": Model(
+        "Qwen3-0.6B",
+        {
+            "int4": Build(_INT4, (1.00, 1.00, 1.00), (0.85, 0.90, 0.85)),
+            "small": Build(_SMALL, (0.92, 0.70, 0.55), (0.85, 0.95, 0.95)),
+            "standard": Build(_INT4 | {"contrib": False}, (1.20, 1.20, 1.40), (0.77, 1.00, 0.97)),
+        },
+    ),
+    "gemma3": Model(
+        "Gemma-3 1B",
+        {
+            "int4": Build(_INT4, (1.00, 1.00, 1.00), (0.80, 0.85, 0.72)),
+            "small": Build(_SMALL, (0.95, 0.90, 0.85), (0.80, 0.85, 0.80)),
+        },
+    ),
+    "thin-gemma4": Model(
+        "Thin Gemma-4",
+        {"contrib": Build({"contrib": True}, (1.00, 0.85, 0.55)), "standard": Build({})},
+        precision="fp32",
+        lengths=(128, 2048, 7900),
+        threads=(1, 2),
+    ),
+}
 
 
-def plot(found):
-    from matplotlib.figure import Figure
+def build(name, chosen):
+    """Each folder by its build's name, the peer's first. Ours follow the compiler as it is now."""
+    root, model = CACHE / name, MODELS[name]
+    source = checkpoint(name, root)
+    folders = {PEER: builder_export(source, root / PEER, model.precision)}
+    for label in chosen:
+        options = {"weights": source, "capacity": CAPACITY, **model.builds[label].options}
+        if "cache_dtype" in options and not (source / "model.scales.json").exists():
+            text = _tokens(load(source / "model.kv", {}).model.vocab, 128, seed=1)
+            floats = options | {"cache_dtype": None}
+            attnc.calibrate(source / "model.kv", text=[text], model=root / label, **floats)
+        folders[label] = attnc.compile(source / "model.kv", root / label, **options).folder
+    return folders
 
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for phase, (panel, title) in enumerate(zip(panels, ["Prefill", "Decode"], strict=True)):
-        for index, name in enumerate(MODELS):
-            medians = [statistics.median(found[name, length][phase]) for length in LENGTHS]
-            places = [i + 0.38 * index - 0.19 for i in range(len(LENGTHS))]
-            bars = panel.bar(places, medians, 0.36, label=name)
-            panel.bar_label(bars, fmt="%.2f", label_type="center", color="white")
-        panel.axhline(1, color="black", linewidth=1, linestyle="--")
-        panel.set(title=title, xlabel="tokens", ylim=(0, 1.35))
-        panel.set_xticks(range(len(LENGTHS)), map(str, LENGTHS))
-    panels[0].set_ylabel("attnc's time / the builder's")
-    panels[0].legend(frameon=False, ncols=2, loc="upper center")
-    figure.savefig(PLOT, dpi=110)
+
+def race(name, folders, threads, lengths, rounds, prefills):
+    """A result for each length and folder. All are in memory at once, and take turns."""
+    model = load(CACHE / name / "checkpoint" / "model.kv", {}).model
+    speed = meters.bandwidth(threads)
+    weights = {label: meters.weight_bytes(folder) for label, folder in folders.items()}
+    sessions = {
+        label: GenaiSession(folder, threads=threads, max_length=CAPACITY)
+        for label, folder in folders.items()
+    }
+    ids = _tokens(model.vocab, CAPACITY)
+    _laps(sessions, ids, 16, rounds=1, prefills=1)  # faults the weights in
+    for length in lengths:
+        repeats = prefills * (SHORT_PREFILLS if length <= SHORT else 1)
+        prefill, decode, logits = _laps(sessions, ids, length, rounds, repeats)
+        for label in folders:
+            options = {} if label == PEER else MODELS[name].builds[label].options
+            cache = meters.cache_elements(model, length) * (1 if "cache_dtype" in options else 4)
+            yield {
+                **{"model": name, "build": label, "threads": threads, "length": length},
+                "prefill": prefill[label],
+                "decode": decode[label],
+                "peer": {"prefill": prefill[PEER], "decode": decode[PEER]},
+                "bytes": weights[label] + cache,
+                "bandwidth": speed,
+                "correlation": float(np.corrcoef(logits[label], logits[PEER])[0, 1]),
+            }
+
+
+def _laps(sessions, ids, length, rounds, prefills):
+    """Seconds for each prefill, and for a step in each round; and the last step's logits."""
+    prefill, decode = ({label: [] for label in sessions} for _ in range(2))
+    logits, order = {}, list(sessions)
+
+    def timed(label, tokens):
+        start = time.perf_counter()
+        logits[label] = sessions[label].step([tokens])[0]
+        return time.perf_counter() - start
+
+    for _ in range(prefills):
+        order = order[1:] + order[:1]
+        for label in order:
+            sessions[label].reset()
+            sessions[label].generator()  # allocating the caches is no part of a step
+            _let_threads_sleep()
+            prefill[label].append(timed(label, ids[:length]))
+        for turn in range(-(-rounds // prefills)):
+            order = order[1:] + order[:1]
+            burst = ids[length + turn * (BURST + 1) :][: BURST + 1]
+            for label in order:
+                _let_threads_sleep()
+                seconds = [timed(label, [token]) for token in burst]
+                decode[label].append(float(np.median(seconds[1:])))
+    return prefill, decode, logits
+
+
+def _let_threads_sleep():
+    """ORT's workers spin after a run, and would take a core from the next model."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def _tokens(vocab, count, seed=0):
+    """Random ids, clear of the special ones at both ends of a vocabulary."""
+    return np.random.default_rng(seed).integers(vocab // 8, vocab // 2, count).tolist()
+
+
+def compile_costs(name):
+    """Both exporters, from nothing. attnc's digest of the checkpoint is not remembered."""
+    source = CACHE / name / "checkpoint"
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        flags = ["--weights", source, "--quant", "int4", "--capacity", str(CAPACITY)]
+        command = [
+            *meters.ATTNC,
+            "compile",
+            source / "model.kv",
+            *flags,
+            "-o",
+            Path(scratch, "own"),
+        ]
+        ours = meters.measured(command, XDG_CACHE_HOME=scratch)
+        peer = meters.measured(builder_command(source, Path(scratch, PEER), "int4"))
+    return {"model": name, "compile": ours._asdict(), "peer": peer._asdict()}
+
+
+RACE_HEADINGS = (
+    *("Model", "Build", "Threads", "Tokens", "Decode ms", "Limit ms", "Ratio", "Target"),
+    *("Prefill s", "Ratio", "Target"),
+)
+COMPILE_HEADINGS = ("int4 compile", "CPU s", "Builder's", "Ratio", "Peak MiB", "Builder's")
+
+
+def race_row(result):
+    model, label, length = MODELS[result["model"]], result["build"], result["length"]
+    cells = [model.title, label, result["threads"], length]
+    cells += [f"{1e3 * np.median(result['decode']):.1f}"]
+    cells += [f"{1e3 * result['bytes'] / result['bandwidth']:.1f}", *_verdict(result, "decode")]
+    cells += [f"{np.median(result['prefill']):.2f}", *_verdict(result, "prefill")]
+    if not result["correlation"] >= LEAST_CORRELATION:
+        cells.append(f"WRONG: its logits correlate {result['correlation']:.2f} with the peer's")
+    return cells
+
+
+def _verdict(result, phase):
+    """The median of the rounds' ratios with its 95% interval, and the target. A miss is bold."""
+    if result["build"] == PEER:
+        return "", ""
+    model, ratios = MODELS[result["model"]], np.divide(result[phase], result["peer"][phase])
+    targets = getattr(model.builds[result["build"]], phase)
+    target = dict(zip(model.lengths, targets, strict=False)).get(result["length"])
+    shown = _marked(np.median(ratios), target)
+    if len(ratios) > 1:
+        resampled = np.random.default_rng(0).choice(ratios, (2000, len(ratios)))
+        low, high = np.quantile(np.median(resampled, axis=1), [0.025, 0.975])
+        shown += f" ({low:.2f} to {high:.2f})"
+    return shown, f"{target:.2f}" if target else ""
+
+
+def compile_row(result):
+    ours, peer = result["compile"], result["peer"]
+    return [
+        MODELS[result["model"]].title,
+        *(f"{cost['cpu_seconds']:.1f}" for cost in (ours, peer)),
+        _marked(ours["cpu_seconds"] / peer["cpu_seconds"], COMPILE_TARGET),
+        _marked(ours["peak_mib"], MEMORY_TARGET, digits=0),
+        f"{peer['peak_mib']:.0f}",
+    ]
+
+
+def _marked(figure, target, digits=2):
+    shown = f"{figure:.{digits}f}"
+    return f"**{shown}**" if target and float(shown) > target else shown
+
+
+def _report(headings, results, row):
+    """Prints a Markdown table, and appends each result's raw times to a file, as they come."""
+    for index, result in enumerate(results):
+        with (CACHE / "results.jsonl").open("a") as file:
+            print(json.dumps({"at": time.strftime("%F %T"), **result}), file=file)
+        for cells in [headings, ["---"] * len(headings)] if index == 0 else []:
+            print("|", " | ".join(cells), "|")
+        print("|", " | ".join(map(str, row(result))), "|", flush=True)
+    print()
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    builds = sorted({label for model in MODELS.values() for label in model.builds})
+    parser.add_argument("--build", action="store_true", help="only make the folders")
+    parser.add_argument("--only", choices=["race", "compile"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--builds", nargs="+", choices=builds, default=builds)
+    parser.add_argument("--lengths", nargs="+", type=int, help="default: those of the targets")
+    parser.add_argument("--threads", nargs="+", type=int, help="default: those of the targets")
+    parser.add_argument("--rounds", type=int, default=25, help="of decoding, at each length")
+    parser.add_argument("--prefills", type=int, default=1, help="at each long length")
+    given = parser.parse_args()
+    longest = max(n for name in given.models for n in given.lengths or MODELS[name].lengths)
+    steps = -(-given.rounds // max(given.prefills, 1)) * (BURST + 1)
+    if min(given.rounds, given.prefills) < 1 or longest + steps >= CAPACITY:
+        most = (CAPACITY - 1 - longest) // (BURST + 1)
+        parser.error(f"{longest} tokens leave room for 1 to {most} rounds after each prefill")
+    return given
 
 
 def main():
-    parts = ["one_thread", "two_threads", "batch_of_four", "internal_form", "capacity", "memory"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch))
-        for part in chosen:
-            print(f"\n{part.replace('_', ' ')}", flush=True)
-            getattr(bench, part)()
+    given, folders = _arguments(), {}
+    for name in given.models:
+        if chosen := [label for label in MODELS[name].builds if label in given.builds]:
+            folders[name] = build(name, [] if given.only == "compile" else chosen)
+            print(f"{CACHE / name} is up to date", flush=True)
+    if given.build:
+        return
+    if given.only != "compile":
+        speeds = (f"{meters.bandwidth(n) / 1e9:.1f} GB/s on {n}" for n in (1, 2))
+        print(f"\nMemory is read at {' and '.join(speeds)} threads.\n")
+        results = (
+            result
+            for name, own in folders.items()
+            for threads in given.threads or MODELS[name].threads
+            for result in race(
+                name,
+                own,
+                threads,
+                given.lengths or MODELS[name].lengths,
+                given.rounds,
+                given.prefills,
+            )
+        )
+        _report(RACE_HEADINGS, results, race_row)
+    if given.only != "race":
+        quantised = (name for name in folders if MODELS[name].precision == "int4")
+        _report(COMPILE_HEADINGS, map(compile_costs, quantised), compile_row)
 
 
 if __name__ == "__main__":

@@ -2,45 +2,21 @@
 
 import argparse
 import compileall
-import json
-import math
-import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-
-import ml_dtypes
-import numpy as np
 
 import attnc
 from attnc.checkpoints.locate import locate
 from attnc.frontend.load import load
 from attnc.resources import SPECS
 from attnc.tables import table
+from tests.bench.meters import ATTNC, measured
+from tests.bench.models import write_random_weights
 from tests.bench.peer import builder_command
 
 SMOLLM2 = SPECS / "smollm2.kv"
-ATTNC = [sys.executable, "-c", "from attnc.cli import main; main()"]
-# A child inherits its parent's peak memory, so a small process starts the one that is measured.
-_METER = (
-    "import resource, subprocess, sys;"
-    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
-
-
-def measured(command):
-    """A whole process's seconds, and its peak resident memory in MiB."""
-    os.sync()  # or it would wait for the last run's writes
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-Sc", _METER, *command], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr[-3000:])
-    return time.perf_counter() - start, int(done.stdout) / 1024
 
 
 def fresh(command, out):
@@ -55,17 +31,8 @@ def generate(folder, vocab, hidden, mlp, layers):
     folder.mkdir()
     spec = folder / "model.kv"
     spec.write_text(text.replace("vocab = 49152, hidden = 576, mlp = 1536", sizes))
-    header, end = {}, 0
-    for weight in load(spec, {}).model.weights:
-        start, end = end, end + 2 * math.prod(weight.shape)
-        header[weight.name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    noise = np.random.default_rng(0).normal(0, 0.02, 4_000_037).astype(ml_dtypes.bfloat16).tobytes()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for written in range(0, end, len(noise)):
-            file.write(noise[: end - written])
-    return [*ATTNC, "compile", spec, "--weights", folder, "-o", folder / "out"], end
+    size = write_random_weights(load(spec, {}).model, folder / "model.safetensors")
+    return [*ATTNC, "compile", spec, "--weights", folder, "-o", folder / "out"], size
 
 
 def against_the_builder(scratch, repeats):
@@ -79,18 +46,19 @@ def against_the_builder(scratch, repeats):
         "attnc explain": lambda: measured([*ATTNC, "explain", SMOLLM2]),
     }
     runs = [{name: run() for name, run in cases.items()} for _ in range(repeats)]
-    seconds = {name: statistics.median(run[name][0] for run in runs) for name in cases}
+    seconds = {name: statistics.median(run[name].seconds for run in runs) for name in cases}
     yield ["SmolLM2, f32", "seconds", "ratio", "peak MiB"]
     for name, taken in seconds.items():
         ratio = taken / seconds["genai model builder"]
-        yield [name, f"{taken:.2f}", f"{ratio:.2f}", f"{max(run[name][1] for run in runs):.0f}"]
+        peak = max(run[name].peak_mib for run in runs)
+        yield [name, f"{taken:.2f}", f"{ratio:.2f}", f"{peak:.0f}"]
 
 
 def memory(scratch, _):
     command, size = generate(scratch / "large", vocab=262144, hidden=2304, mlp=9216, layers=22)
     yield [f"{size / 1e9:.2f} GB, {262144 * 2304 * 2 / 1e9:.2f} GB table", "seconds", "peak MiB"]
     for flags in (["--dtype", "f32"], ["--dtype", "f16"], ["--quant", "int8"], ["--quant", "int4"]):
-        taken, peak = fresh([*command, *flags], scratch / "large" / "out")
+        taken, _, peak = fresh([*command, *flags], scratch / "large" / "out")
         yield [" ".join(flags), f"{taken:.1f}", f"{peak:.0f}"]
 
 
@@ -100,8 +68,8 @@ def growth(scratch, repeats):
         folder = scratch / f"times-{times}"
         command, size = generate(folder, 49152 * times, 576, 1536, 30 * times)
         runs = [fresh(command, folder / "out") for _ in range(repeats)]
-        taken, gigabytes = statistics.median(run[0] for run in runs), size / 1e9
-        peak = max(run[1] for run in runs)
+        taken, gigabytes = statistics.median(run.seconds for run in runs), size / 1e9
+        peak = max(run.peak_mib for run in runs)
         yield [
             str(times),
             f"{gigabytes:.2f}",
