@@ -80,8 +80,15 @@ def dequantised(folder, storage):
     return weights
 
 
-@pytest.mark.parametrize("width", [48, 80, 520])  # none is a whole number of blocks
-@pytest.mark.parametrize("overrides", ["", '["*", int4]'], ids=["default", "all-4-bit"])
+@pytest.mark.parametrize(
+    ("overrides", "width"),
+    [
+        # None of these is a whole number of blocks.
+        *((overrides, n) for overrides in ("", '["*", int4]') for n in (48, 80, 520)),
+        # An even and an odd number of long blocks.
+        *(('["*", int4_small]', n) for n in (512, 576)),
+    ],
+)
 def test_the_runtime_reads_the_quantised_weights_as_written(handmade, overrides, width):
     handmade.edit("48", str(width))
     handmade.edit('"1.32"', f'"1.32", quant = int4, quant_overrides = [{overrides}]')
@@ -143,7 +150,7 @@ def test_a_head_with_a_huge_input_in_a_constant_column(handmade):
 
 
 @pytest.mark.parametrize("form", ["internal", "external", "maskless", "gqa"])
-@pytest.mark.parametrize(("quant", "limit"), [("int8", 0.005), ("int4", 0.3)])
+@pytest.mark.parametrize(("quant", "limit"), [("int8", 0.005), ("int4", 0.3), ("int4_small", 0.4)])
 def test_every_form_runs_quantised(tmp_path, form, quant, limit):
     model = tiny("llama")
     folder = attnc.compile(model.spec, tmp_path, form=form, quant=quant, capacity=64).folder

@@ -36,18 +36,42 @@ def test_a_shared_matrix_is_not_fused(handmade):
     assert [name for name in storage.offsets if "0.k" in name] == ["layers.0.k.weight"]
 
 
-def test_what_int4_gives_each_matrix():
-    storage, found = storage_of(SPECS / "smollm2.kv", quant="int4"), {}
+def kinds_of(storage):
+    found = {}
     for item in storage.items:
         if isinstance(item, Quantised):
             kind = item.codes.name.split(".")[-2].replace("_proj", "")
             last = ".29." in item.codes.name
             found.setdefault((item.bits, item.block), set()).add("last " * last + kind)
-    assert found == {
+    return found
+
+
+def test_what_int4_gives_each_matrix():
+    assert kinds_of(storage_of(SPECS / "smollm2.kv", quant="int4")) == {
         (4, 32): {"embed_tokens", "q", "o", "gate+up", "down", "last q"},
         (8, 64): {"k+v", "last k+v", "last o", "last gate+up"},
         (8, 128): {"last down"},
     }
+
+
+def test_what_int4_small_gives_each_matrix():
+    storage = storage_of(SPECS / "smollm2.kv", quant="int4_small")
+    assert kinds_of(storage) == {
+        (4, 32): {"embed_tokens"},  # nine blocks of 64 could not be looked up
+        (4, 64): {"q", "o", "gate+up", "down", "last q"},
+        (8, 64): {"k+v", "last k+v", "last o", "last gate+up"},
+        (8, 128): {"last down"},
+    }
+    assert storage.items[0].residue is None
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gpt2", "qwen3", "gemma3", "phi3", "gemma4-e2b"])
+def test_int4_small_is_no_larger_than_four_bits_and_an_f32_scale_for_32(name):
+    weights = load(SPECS / f"{name}.kv", {}).model.weights
+    builder = sum(math.prod(w.shape) * (5 / 8 if len(w.shape) > 1 else 4) for w in weights)
+    storage = storage_of(SPECS / f"{name}.kv", quant="int4_small")
+    assert sum(blob.bytes for item in storage.items for blob in item.blobs) <= 1.0001 * builder
+    assert 8 in bits(storage).values()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from attnc.verification.tolerances import measured, tolerance
 
 # Timed decode steps that one model runs in a row, after an untimed one refills the CPU's caches.
 _BURST = 8
-_FINEST_FIRST = ("none", "int8", "int4")
+_FINEST_FIRST = ("none", "int8", "int4", "int4_small")
 
 
 @dataclass

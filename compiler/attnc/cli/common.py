@@ -27,7 +27,7 @@ _OVERRIDES: dict[str, tuple[str, Any, str, str]] = {
     "opset": ("--opset", int, "N", "The ONNX opset."),
     "provider": ("--provider", str, "NAME", "cpu or cuda."),
     "dtype": ("--dtype", str, "TYPE", "f32, f16 or bf16."),
-    "quant": ("--quant", str, "TYPE", "int4, int8 or none."),
+    "quant": ("--quant", str, "TYPE", "int8, int4, int4_small or none."),
     "capacity": ("--capacity", str, "N", "The most tokens in a sequence, such as 8192 or 8k."),
     "logits": ("--logits", str, "ROWS", "last (the default) or all."),
     "io": ("--io", str, "KIND", "genai (the default), or explicit write indices and positions."),

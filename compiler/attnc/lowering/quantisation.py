@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import did_you_mean, error
+from attnc.ir.adapters import LowRank, token_tables
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
-from attnc.options import Quant
+from attnc.options import FOUR_BIT_QUANTS, Quant
 from attnc.targets.target import Target
 
 # Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
 _LONG_BLOCKS_FROM = 512
 # The logits that a head's residue corrects, and the vocabulary from which that saves time.
-SHORTLIST = 64
+SHORTLIST = 128
 _RESIDUE_FROM = 16384
+# The most bits that `int4_small` spends on an average weight: what the genai builder's int4 does.
+_SMALL_BUDGET = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Packing:
     symmetric: bool = False
     residue: bool = False
 
+    @property
+    def bits_per_weight(self) -> float:
+        """With each block's 16-bit scale and zero point."""
+        own = self.bits + (16 + (0 if self.symmetric else self.bits)) / self.block
+        return own * (2 if self.residue else 1)
+
 
 def matrix_of(tensor: Tensor) -> Weight | None:
     """The weight of a linear or the table of a lookup."""
@@ -43,27 +53,46 @@ def matrix_of(tensor: Tensor) -> Weight | None:
 
 def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     """The matrices that are quantised, and how."""
-    quants = _choose_quants(model, target)
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     tables = {tensor.op.table for tensor in tensors if isinstance(tensor.op, Lookup)}
-    packings = {}
-    for tensor in tensors:
-        if (weight := matrix_of(tensor)) and quants[weight] != "none":
-            columns = tensor.inputs[0].width or tensor.width  # indices have no width
-            packings[weight] = _packing(quants[weight], columns, weight in tables, target)
-    return packings | dict.fromkeys(_split_heads(model, target), Packing(4, 32, True, True))
+    # Indices have no width.
+    columns = {w: t.inputs[0].width or t.width for t in tensors if (w := matrix_of(t))}
+
+    def packing(weight: Weight, quant: Quant) -> Packing:
+        return _packing(quant, columns[weight], weight in tables, target)
+
+    overrides = _overrides(columns, target)
+    decoder = filter(None, map(matrix_of, model.decoder.tensors))
+    quants = dict.fromkeys(decoder, target.quant) | overrides
+    packings = {w: packing(w, quant) for w, quant in quants.items() if quant != "none"}
+    if target.quant in FOUR_BIT_QUANTS:
+        wider = {w: packing(w, "int8") for w in _sensitive(model) if w not in overrides}
+        packings |= wider if target.quant == "int4" else _affordable(model, wider, packings)
+    for head in _split_heads(model, target):
+        if head not in overrides:
+            block = 64 if _takes_long_blocks(columns[head], table=True) else 32
+            packings[head] = Packing(4, block, symmetric=True, residue=True)
+    return packings
 
 
 def _packing(quant: Quant, columns: int, table: bool, target: Target) -> Packing:
-    if quant == "int4":
+    # The CPU kernel's time follows the number of blocks. At 64, zero points cost it nothing.
+    if quant == "int4_small" and _takes_long_blocks(columns, table):
+        return Packing(4, 64)
+    if quant in FOUR_BIT_QUANTS:
         if not table:  # zero points slow the CPU's 4-bit kernel by an eighth
             return Packing(4, 32, symmetric=True)
         for block in (32, 16, 64, 128):
             if _can_be_looked_up(columns, block):
                 return Packing(4, block)
     # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
-    long = target.quant == "int4" and columns >= _LONG_BLOCKS_FROM
+    long = target.quant in FOUR_BIT_QUANTS and columns >= _LONG_BLOCKS_FROM
     return Packing(8, next((n for n in (128, 64) if long and columns % n == 0), 32))
+
+
+def _takes_long_blocks(columns: int, table: bool) -> bool:
+    whole = columns >= _LONG_BLOCKS_FROM and columns % 64 == 0
+    return whole and (not table or _can_be_looked_up(columns, 64))
 
 
 def _can_be_looked_up(columns: int, block: int) -> bool:
@@ -79,27 +108,38 @@ def _split_heads(model: Model, target: Target) -> Iterator[Weight]:
     for tensor in model.decoder.tensors:
         op = tensor.op
         if isinstance(op, Linear) and op.weight in heads and not op.bias:
-            chosen = any(fnmatchcase(op.weight.name, name) for name, _ in target.quant_overrides)
             fits = tensor.width >= _RESIDUE_FROM and _can_be_looked_up(tensor.inputs[0].width, 32)
-            if fits and not chosen:
+            if fits:
                 yield op.weight
 
 
-def _choose_quants(model: Model, target: Target) -> dict[Weight, Quant]:
-    """An override decides. Otherwise the decoder gets the target's `quant`, and encoders none."""
+def _affordable(
+    model: Model, wider: Mapping[Weight, Packing], packings: Mapping[Weight, Packing]
+) -> dict[Weight, Packing]:
+    """Those of `wider` that fit the budget, in order. A vocabulary's rows are too many for it."""
+
+    def spare(weight: Weight, packing: Packing) -> float:
+        return math.prod(weight.shape) * (_SMALL_BUDGET - packing.bits_per_weight)
+
+    left, chosen = sum(spare(*item) for item in packings.items()), {}
+    large = {*heads_of(model), *token_tables(model.decoder)}
+    for weight, packing in wider.items():
+        cost = spare(weight, packings[weight]) - spare(weight, packing)
+        if weight not in large and cost <= left:
+            left, chosen[weight] = left - cost, packing
+    return chosen
+
+
+def _overrides(matrices: Mapping[Weight, int], target: Target) -> dict[Weight, Quant]:
+    """The first pattern that matches a matrix decides."""
     quants: dict[Weight, Quant] = {}
-    for program in model.programs:
-        for weight in filter(None, map(matrix_of, program.tensors)):
-            quants.setdefault(weight, target.quant if program is model.decoder else "none")
-    if target.quant == "int4":
-        quants.update(dict.fromkeys(_sensitive(model), "int8"))
     for pattern, quant in reversed(target.quant_overrides):
-        matched = [weight for weight in quants if fnmatchcase(weight.name, pattern)]
+        matched = [weight for weight in matrices if fnmatchcase(weight.name, pattern)]
         if not matched:
             raise error(
                 f"the pattern `{pattern}` in `quant_overrides` matches no matrix of the model",
-                hint=did_you_mean(pattern, (weight.name for weight in quants))
-                or f"a pattern must match a whole name, such as `{next(reversed(quants)).name}`",
+                hint=did_you_mean(pattern, (weight.name for weight in matrices))
+                or f"a pattern must match a whole name, such as `{[*matrices][-1].name}`",
             )
         quants.update(dict.fromkeys(matched, quant))
     return quants
@@ -132,6 +172,6 @@ def _linears_before(ends: list[Tensor]) -> Iterator[Weight]:
         tensor = ends.pop()
         if isinstance(tensor.op, Linear):
             yield tensor.op.weight
-        elif tensor not in seen:
+        elif tensor not in seen and not isinstance(tensor.op, LowRank):
             seen.add(tensor)
             ends += tensor.inputs
