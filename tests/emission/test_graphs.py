@@ -61,18 +61,20 @@ def test_graphs_are_standard_onnx_and_pass_the_full_check(name, options):
 
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])
 def test_maskless_is_causal_attention_with_nonpad_and_has_fewer_nodes(tmp_path, provider):
-    _, external = without_weights("smollm2.kv", tmp_path, form="external", provider=provider)
-    graph, nodes = without_weights("smollm2.kv", tmp_path, form="maskless", provider=provider)
+    target = {"target": provider}
+    _, external = without_weights("smollm2.kv", tmp_path, form="external", ort="1.27", **target)
+    graph, nodes = without_weights("smollm2.kv", tmp_path, form="maskless", **target)
     assert len(nodes) < len(external)
     attentions, scatters = of_type(nodes, "Attention"), of_type(nodes, "TensorScatter")
-    assert (len(attentions), len(scatters)) == (30, 60)
-    for layer, node in enumerate(attentions):
-        assert node.name == f"/model/layers.{layer}/self_attn/attend/Attention"
-        assert attributes(node)["is_causal"] == 1
+    branches = 1 if provider == "cpu" else 2  # on CUDA, one token has a branch of its own
+    assert (len(attentions), len(scatters)) == (30 * branches, 60 * branches)
+    for node in attentions:
+        assert attributes(node).get("is_causal") == (None if "/decode/" in node.name else 1)
         assert [bool(name) for name in node.input] == [True] * 3 + [False] * 3 + [True]
         assert len(node.output) == 1
     presents = {output.name for output in graph.output} - {"logits"}
-    assert {node.output[0] for node in scatters} == presents
+    writers = scatters if provider == "cpu" else of_type(nodes, "If")
+    assert presents <= {name for node in writers for name in node.output}
 
 
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])
@@ -89,18 +91,18 @@ def test_the_external_mask_is_built_once_for_the_group(tmp_path, provider):
 def test_the_12b_for_cuda(tmp_path):
     graph, nodes = without_weights("gemma4.kv", tmp_path, target="cuda", capacity="32k")
     scatters = of_type(nodes, "TensorScatter")
-    assert len(scatters) == 96
-    assert sum(attributes(node).get("mode") == b"circular" for node in scatters) == 80
-    readers = [node for node in of_type(nodes, "Attention") if node.input[1].startswith("present")]
-    assert len({node.input[1] for node in readers}) == 48
-    assert all(node.input[6] for node in of_type(nodes, "Attention"))
-    assert not {node.op_type for node in nodes} & {"If", "Loop", "NonZero", "GroupQueryAttention"}
+    assert len({node.input[0] for node in scatters}) == 96 == len(scatters) / 2
+    written = {node.output[0] for node in scatters}
+    decoding = [node for node in of_type(nodes, "Attention") if "/attend/decode/" in node.name]
+    assert len({node.input[1] for node in decoding} & written) == 48
+    assert all(node.input[6] for node in decoding)
+    assert not {node.op_type for node in nodes} & {"Loop", "NonZero", "GroupQueryAttention"}
 
     plan = json.loads((tmp_path / "out" / "attnc.json").read_text())["plan"]
     assert plan["cache_bytes"] < 2**30
     for group in plan["groups"]:
         assert group["slots"] % 8 == 0 and group["decisions"]["folded_heads"]["on"]
-        assert "unfused" not in {kernel["kernel"] for kernel in group["kernels"].values()}
+        assert group["kernels"]["prefill"]["kernel"] == "memory-efficient"
     assert [output.name for output in graph.output][:2] == ["logits", "present.0.key"]
 
 
@@ -118,7 +120,7 @@ def test_a_causal_node_that_borrows_a_cache_states_its_length(form, tmp_path):
     _, nodes = without_weights(tmp_path / "causal.kv", tmp_path, form=form, provider="cuda")
     attentions = of_type(nodes, "Attention")
     causal = [node for node in attentions if attributes(node).get("is_causal")]
-    assert (len(attentions), len(causal)) == (35, 35 if form == "maskless" else 0)
+    assert len(causal) == (0 if form == "internal" else 35)
     assert all(node.input[6] for node in causal)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -39,10 +40,24 @@ def prompt_logits(folder, ids):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "gemma4-e"])
 def test_16_bit_graphs_match_transformers(tmp_path, name, provider, dtype):
     model = tiny(name)
-    folder, _ = rounding(model.spec, tmp_path / "out", provider, dtype)
+    folder, _ = rounding(model.spec, tmp_path / "out", provider, dtype, without=["narrow_norms"])
     worst = max(errors(folder, model.logits, "driver", SCENARIOS).values())
     # Too small an error would mean that nothing was rounded.
     assert TOLERANCE[dtype] / 64 < worst < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "gemma4-e"])
+def test_norms_without_casts_on_a_checkpoint_in_bf16(tmp_path, name, dtype):
+    """As checkpoints are published. The norm weights of one in f32 would be rounded too."""
+
+    def published(key, tensor):
+        return tensor.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+    weights = changed(name, tmp_path / "bf16", published)
+    folder, model = rounding(tiny(name).spec, tmp_path / "out", dtype=dtype, weights=weights)
+    reference = numpy_reference(model, weights)
+    assert_parity(folder, reference, "driver", TOLERANCE[dtype], only=SCENARIOS)
 
 
 def test_a_residual_stream_beyond_f16_is_kept_in_f32(tmp_path):
@@ -73,8 +88,12 @@ def test_norms_take_values_near_900(tmp_path):
     reference = numpy_reference(model, weights)
     assert_parity(folder, reference, "driver", TOLERANCE["f16"], only=SCENARIOS[:2])
 
-    # The evaluator does not round inside a node, so the types must show that no square is in f16.
-    for file in (tmp_path / "out").glob("*.onnx"):
+    # The evaluator does not round inside a node. The real f16 kernels must sum in f32 themselves.
+    assert_parity(tmp_path / "out", reference, "driver", TOLERANCE["f16"], only=SCENARIOS[:2])
+
+    # Without that rule, the types show that no square is in f16.
+    rounding(tiny("gemma4").spec, tmp_path / "cast", weights=weights, without=["narrow_norms"])
+    for file in (tmp_path / "cast").glob("*.onnx"):
         graph = onnx.shape_inference.infer_shapes(onnx.load(file)).graph
         types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.input)}
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}

@@ -76,6 +76,13 @@ def test_a_step_may_not_end_inside_a_run(tmp_path, form):
     assert np.isfinite(bare.step([[BLOCK]], [[1] * 4])).all()  # as sampling could produce
 
 
+@pytest.mark.parametrize("provider", ["cpu", "cuda"])
+def test_a_negative_id_is_an_error_and_not_a_row_from_the_end(tmp_path, provider):
+    bare = Bare(Masked(tmp_path).compile(provider=provider))
+    with pytest.raises(Exception, match="a_token_id_is_negative"):
+        bare.step([[11, -10, 12]], [[1] * 3])
+
+
 def test_a_prefix_must_arrive_in_one_step(tmp_path):
     bare = Bare(Masked(tmp_path, "causal or prefix(4)").compile())
     bare.step([text(3)], [[1] * 3])
@@ -96,12 +103,6 @@ def test_a_ring_longer_than_its_window_is_right_or_an_error(tmp_path):
     bare.step([tokens[:29]], [[1] * 29])
     logits = bare.step([tokens[29:]], [[1] * 30])
     np.testing.assert_allclose(logits[0, 0], model.reference(tokens)[-1], atol=1e-3)
-
-    unmasked = model.compile(provider="cuda", dtype="f16")
-    bare = Bare(unmasked, slots=11)
-    bare.caches = {name: cache.astype("f2") for name, cache in bare.caches.items()}
-    with pytest.raises(Exception, match="a_ring_must_have_at_most_8_slots"):
-        bare.step([tokens[:3]], [[1] * 3])
 
 
 @pytest.mark.parametrize("nonpad", [2, 1, 6])

@@ -5,8 +5,10 @@ import functools
 import pytest
 
 import attnc
+from attnc.backends.cpu import CPU
 from attnc.lowering.pipeline import NAMES
 from attnc.lowering.prefill import TILE
+from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.masked import BLOCK, Masked, largest_error, text
 from tests.support.parity import assert_parity
@@ -25,9 +27,10 @@ TURNS = [
     [1, 1],
 ]
 SOLO_TURNS = [[3], [1], [TILE], [1], [2 * TILE + 21], [1], [2], [1], [50], [1]]
+ON_THE_CPU = [name for name in NAMES if name in (*CPU.rules, "ring") and name != "window_tiles"]
 SWITCHES = [
     [],
-    *([name] for name in NAMES),
+    *([name] for name in ON_THE_CPU),
     *([other for other in NAMES if other != name] for name in ("ring", "query_tiles")),
     list(NAMES),
 ]
@@ -104,8 +107,9 @@ def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
 
 
 def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
-    specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": tiny("mistral").spec}
+    specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": SPECS / "gemma4-e2b.kv"}
 
+    @functools.cache
     def graph(provider, without):
         options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
         folder = attnc.compile(
@@ -114,6 +118,6 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
-        provider = "cuda" if name == "unmasked_decode" else "cpu"
-        assert graph(provider, [name]) != graph(provider, []), name
+        provider = "cpu" if name in ON_THE_CPU else "cuda"
+        assert graph(provider, (name,)) != graph(provider, ()), name
     assert "off ring: switched off" in str(attnc.explain(specs["cpu"], without=["ring"]))

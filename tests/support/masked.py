@@ -12,7 +12,7 @@ HEADS, VOCAB = 4, 40
 BLOCK = 7  # runs of this token are blocks
 TEXT = range(10, VOCAB)
 
-_GROUP = {"kv_heads": 2, "head_dim": 16, "rope": "rotary(base = 100)"}
+_GROUP = {"kv_heads": 2, "head_dim": 16, "rope": "rotary(base = 100)", "sinks": ""}
 _SPEC = """\
 kv 1
 import std.masks
@@ -32,7 +32,7 @@ attention a {{
 fn block(x, layer) = within ["layers", layer.index] {{
   let h = rms_norm(x)
   let kv = {head_dim} * layer.kv_heads
-  let mixed = attend(layer, linear(h, "q", {width}), linear(h, "k", kv), linear(h, "v", kv))
+  let mixed = attend(layer, linear(h, "q", {width}), linear(h, "k", kv), linear(h, "v", kv){sinks})
   x + linear(mixed, "o", 32)
 }}
 

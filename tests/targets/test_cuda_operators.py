@@ -22,18 +22,29 @@ def on_the_host(planned):
         for name in row.names
         for element in row.types
     }
-    found = set()
-    for graph in build(planned).values():
-        elements, varying = {}, set(graph.inputs)
+    found, elements, varying = set(), {}, set()
+
+    def visit(graph):
+        varying.update(graph.inputs)
         for node in graph.nodes:
+            if node.op == "If":
+                for branch in node.attributes.values():
+                    visit(branch)
+                for output, inner in zip(node.outputs, branch.outputs, strict=True):
+                    elements[output] = elements.get(inner) or inner.element
+                varying.update(node.outputs)
+                continue
             given = [value and (elements.get(value) or value.element) for value in node.inputs]
             data = given[1 if node.op == "Where" else 0]
             result = ELEMENTS[node.attributes["to"]] if node.op == "Cast" else data
             result = given[2] if node.op == "GatherBlockQuantized" else GIVES.get(node.op, result)
-            elements |= dict.fromkeys(node.outputs, result)
+            elements.update(dict.fromkeys(node.outputs, result))
             if varying.intersection(node.inputs):
                 varying.update(filter(None, node.outputs))
                 found.add((node.op, data))
+
+    for graph in build(planned).values():
+        visit(graph)
     return found - kernels
 
 
@@ -60,5 +71,5 @@ def test_every_node_has_a_kernel(spec, options):
 def test_a_plan_that_leaves_the_device_says_so(form):
     planned = plan(SPECS / "smollm2.kv", provider="cuda", dtype="f16", ort="1.26", form=form)
     operators = {name for name, _ in on_the_host(planned)}
-    assert operators == {"Sin", "Cos"} if form == "auto" else "Reshape" in operators
+    assert operators == {"Sin", "Cos", "ReduceMin"} if form == "auto" else "Reshape" in operators
     assert any("run on the CPU" in warning.message for warning in planned.warnings)

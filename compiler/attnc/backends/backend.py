@@ -36,8 +36,6 @@ class Backend:
     capture_option: str | None
     # The fused kernels want a multiple of this many keys.
     key_alignment: int
-    # The operator that takes other slots of a cache for each row of a batch.
-    row_gather: Literal["GatherND", "GatherElements"]
     # Whether MatMulNBits must be given f32.
     quantised_in_f32: bool
     # Whether a kernel's launch costs enough that fewer, larger products are faster.

@@ -20,7 +20,6 @@ CPU = Backend(
     separate_device=False,
     capture_option=None,
     key_alignment=1,
-    row_gather="GatherND",
     # ORT would cast the scales of an f16 node as it widens it, and then they are not constant.
     quantised_in_f32=True,
     costly_launches=False,
@@ -43,6 +42,7 @@ CPU = Backend(
         "small_decode",
         "query_tiles",
         "causal_tiles",
+        "window_tiles",
     ),
     prefer=lambda target, call: _FOLDING,
     predict=lambda target, call: _ONE_KERNEL,

@@ -23,10 +23,11 @@ def _prefer(target: Target, call: Call) -> Preference:
 
 def _limits(target: Target, fixed: bool) -> Iterator[str]:
     yield (
-        "CUDA does not check indices: a length beyond the capacity, a left-padded mask or a "
-        "split block is an error only on the CPU provider."
+        "CUDA does not check indices. A left-padded mask, a split block, a negative id or a length "
+        "beyond the capacity is an error only in a step of several tokens, and not at all under "
+        "graph capture, with explicit inputs or in the internal form."
     )
-    yield "Kernel choices on CUDA are predicted from ONNX Runtime's source, not measured."
+    yield "Kernel choices on CUDA are traced over a stand-in for the GPU, not measured on one."
     if fixed:
         multiple = CUDA.key_alignment
         yield f"A max_length that is no multiple of {multiple} leaves masked layers unfused."
@@ -41,19 +42,28 @@ CUDA = Backend(
     provider="cuda",
     label="CUDA",
     execution_provider="CUDAExecutionProvider",
-    control_flow=False,
+    control_flow=True,
     separate_device=True,
     capture_option="enable_cuda_graph",
     # A masked node reaches the memory-efficient kernel at 4, and its aligned variant at 8.
     key_alignment=8,
-    row_gather="GatherElements",  # GatherND checks its indices on the host
     quantised_in_f32=False,
     costly_launches=True,
     gqa_slack=0,  # the kernel allows none
     gqa_counts_pads_with_bias=False,
     session_options={},
     exact_options={"use_tf32": "0"},
-    rules=("fused_projections", "folded_heads", "unmasked_decode"),
+    rules=(
+        "fused_projections",
+        "lean_step",
+        "narrow_norms",
+        "folded_heads",
+        "window_tiles",
+        "causal_prefill",
+        "unfolded_prefill",
+        "unmasked_decode",
+        "product_decode",
+    ),
     prefer=_prefer,
     predict=predict,
     predict_gqa=predict_gqa,

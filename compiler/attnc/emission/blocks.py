@@ -12,8 +12,11 @@ from attnc.ir import masks
 
 class BlockIds(Shared):
     def __init__(self, step: Step) -> None:
-        super().__init__(step.b, "/blocks")
+        super().__init__(step.b, "/blocks", step.home)
         self._step = step
+
+    def batch(self) -> Value:
+        return self._step.batch()
 
     def at(self, blocks: masks.Blocks, positions: Value) -> Value:
         """The id at each position: above 0 inside a block, and 0 or less anywhere else."""
@@ -21,6 +24,21 @@ class BlockIds(Shared):
         column = b("Sub", positions, b("Sub", step.per_row(step.start), 1))
         clipped = b("Min", b("Max", column, 0), b("Add", step.on_device(step.size), 1))
         return b("GatherElements", self._bordered(blocks), clipped, axis=1)
+
+    def longest(self, kinds: Sequence[masks.Blocks]) -> Value:
+        """A bound on the tokens in one block of the step, on the host. It waits for the device."""
+        b, step = self.b, self._step
+        longest = b.const(
+            [max((k.length for k in kinds if isinstance(k, masks.Prefix)), default=0)]
+        )
+        for runs in (kind for kind in kinds if isinstance(kind, masks.Runs)):
+            shape = b("Concat", step.batch(), b("Add", step.size, 2), axis=0)
+            ids, inside = b("Max", self._ids(runs), 0), b.cast(step.in_run(runs), "f32")
+            zeros = b("Expand", b.const(0.0, "f32"), shape)
+            sizes = b("ScatterElements", zeros, ids, inside, axis=1, reduction="add")
+            most = b.cast(b("ReduceMax", sizes, keepdims=0), "i64")
+            longest = b("Max", longest, b("Shape", b("Range", 0, most, 1)))
+        return b("Min", longest, step.size)
 
     def extent(
         self, kinds: Sequence[masks.Blocks], first: Value, stop: Value

@@ -1,4 +1,4 @@
-"""Fixed buffers. Each kind knows how to write a step, and which position each slot holds."""
+"""Fixed buffers on the host. Each kind writes a step, and knows each slot's position."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ class RingBuffer(Buffer):
     def whole_view(self) -> View:
         b, step = self.b, self.step
         width = b("Add", self._old_count(), step.size)
-        nonpad = b("Expand", step.on_device(width), b("Shape", step.ids, end=1))
+        nonpad = b("Expand", width, b("Shape", step.ids, end=1))
         return View(self._grid(step.positions(), counting(b, 0, width)), nonpad, None)
 
     def part_view(self, queries: Value, low: Value | None, high: Value) -> View:
@@ -150,46 +150,29 @@ class RingBuffer(Buffer):
 
     def last_view(self, bounds: Bounds | None) -> View:
         b, last = self.b, self.step.per_row(self.step.last_position())
-        age = b("Mod", b("Sub", last, self._slots_in(bounds)), self._device_slots())
+        age = b("Mod", b("Sub", last, self._slots_in(bounds)), self.slots())
         held = b("Sub", last, age)
         return View(Grid(last, held, b("Less", -1, held)), self.filled(), bounds)
 
     @once
     def filled(self) -> Value:
-        return self.b("Min", self.step.length(), self._device_slots())
-
-    @once
-    def _device_slots(self) -> Value:
-        b, slots = self.b, self.slots()
-        exact = [p.slots for p in self.step.plan.groups if p.uses("unmasked_decode")]
-        if exact:
-            # CUDA checks no index, but this Gather reads only a shape, so it runs on the host.
-            excess = b("Max", b("Sub", slots, exact[0]), 0)
-            message = f"a ring must have at most {exact[0]} slots"
-            slots = b("Add", slots, require_zero(b, excess, message))
-        return self.step.on_device(slots)
+        return self.b("Min", self.step.length(), self.slots())
 
     @once
     def _old_count(self) -> Value:
         b, step = self.b, self.step
-        several = b("Min", b("Sub", step.size, 1), 1)
-        if not step.separate_device:
-            return b("Mul", b("Min", self.slots(), b("ReduceMax", step.start)), several)
-        # Shapes may not depend on a device's data. The rows that align the length are out of reach.
-        count = b("Mul", self.slots(), several)
-        alignment = step.plan.backend.key_alignment
-        return b("Add", count, b("Mod", b("Sub", b("Neg", count), step.size), alignment))
+        return b("Mul", b("Min", self.slots(), b("ReduceMax", step.start)), step.several())
 
     @once
     def _origin(self) -> Value:
         """[rows, 1]: the position in the first column of `ordered`, which may be below 0."""
         step = self.step
-        return self.b("Sub", step.per_row(step.start), step.on_device(self._old_count()))
+        return self.b("Sub", step.per_row(step.start), self._old_count())
 
     @once
     def _old_slots(self) -> Value:
         positions = self.b("Add", self._origin(), counting(self.b, 0, self._old_count()))
-        return self.b("Mod", positions, self._device_slots())
+        return self.b("Mod", positions, self.slots())
 
     @once
     def _written_count(self) -> Value:
@@ -199,11 +182,11 @@ class RingBuffer(Buffer):
     def _first_written(self) -> Value:
         b, step = self.b, self.step
         reach = max(p.facts.reach for p in step.plan.groups if p.update == "ring")
-        short = b("Max", b("Sub", b("Min", step.length(), reach), self._device_slots()), 0)
+        short = b("Max", b("Sub", b("Min", step.length(), reach), self.slots()), 0)
         message = (
             f"the length is beyond this ring, which has fewer slots than its window of {reach}"
         )
-        first = b("Sub", step.length(), step.on_device(self._written_count()))
+        first = b("Sub", step.length(), self._written_count())
         return b("Max", first, require_zero(b, short, message))
 
     @once
@@ -218,11 +201,8 @@ class RingBuffer(Buffer):
 
     def _take(self, source: Value, columns: Value, group: Group) -> Value:
         """For each row, the given columns of every KV head."""
-        if self.step.plan.backend.row_gather == "GatherElements":
-            indices = self._spread(columns, group.kv_heads, group.head_dim)
-            return self.b("GatherElements", source, indices, axis=2)
-        return self.b("GatherND", source, self._spread(columns, group.kv_heads, 1), batch_dims=2)
+        return self.b("GatherND", source, self._spread(columns, group.kv_heads), batch_dims=2)
 
     @once
-    def _spread(self, columns: Value, heads: int, width: int) -> Value:
-        return self.b("Expand", self.b("Unsqueeze", columns, [1, 3]), [1, heads, 1, width])
+    def _spread(self, columns: Value, heads: int) -> Value:
+        return self.b("Expand", self.b("Unsqueeze", columns, [1, 3]), [1, heads, 1, 1])

@@ -22,7 +22,7 @@ def contract_of(plan: Plan) -> schema.Contract:
         "vocab": model.vocab,
         "fixed_buffers": plan.fixed_buffers,
         "caches": [_cache(state) for state in states if state.part == "key"],
-        "windows": sorted({p.facts.reach for p in plan.groups if p.facts.reach < plan.capacity}),
+        "windows": sorted({p.facts.window for p in plan.groups if p.facts.window < plan.capacity}),
         "block_tokens": [list(b.tokens) for b in model.blocks if isinstance(b, masks.Runs)],
         "prefix": max((b.length for b in model.blocks if isinstance(b, masks.Prefix)), default=0),
         "media": _media(model.media) if model.media else None,

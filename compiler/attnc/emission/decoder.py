@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.forms.external import External
 from attnc.emission.forms.gqa import Gqa
 from attnc.emission.forms.internal import Internal
 from attnc.emission.forms.maskless import Maskless
 from attnc.emission.graph import Builder, Graph, Value
+from attnc.emission.static.attention import StaticAttention
 from attnc.emission.step import Step
 from attnc.emission.tensors import TensorEmitter, scope_of
 from attnc.ir import program as p
@@ -34,7 +37,10 @@ class _Decoder:
         self._step = Step(self._b, plan)
         self._emitter = TensorEmitter(self._b, plan)
         context = Context(self._step)
-        self._forms = {g.group: _FORMS[g.form](context, g) for g in plan.groups}
+        self._forms = {
+            g.group: (StaticAttention if g.schedule.static else _FORMS[g.form])(context, g)
+            for g in plan.groups
+        }
         self._values: dict[p.Tensor, Value] = {}
         self._last_rows: dict[p.Tensor, Value] = {}
 
@@ -46,11 +52,10 @@ class _Decoder:
                     self._values[tensor] = self._emit(plan.instructions[tensor])
         with b.scope("/logits"):
             every, vocab = plan.logits == "all", plan.model.vocab
-            rows = self._emitter.convert(
-                self._rows(program.result, not every), program.result, "f32"
-            )
-            whole = b("Concat", b("Shape", self._step.ids), [vocab], axis=0)
-            logits = b("Reshape", rows, whole if every else [-1, 1, vocab])
+            rows = self._rows(program.result, not every)
+            # The Cast comes last, since a Reshape into an output is a copy.
+            rows = b("Reshape", rows, self._step.row_shape(vocab) if every else [-1, 1, vocab])
+            logits = self._emitter.convert(rows, program.result, "f32")
         b.output(logits, "logits", "f32", ("batch", "sequence" if every else 1, vocab))
         b.graph.outputs.insert(0, b.graph.outputs.pop())
         return b.finish()
@@ -66,19 +71,13 @@ class _Decoder:
                 shape = ("batch", "sequence", tensor.width)
                 embeds = b.input("inputs_embeds", instruction.compute, shape)
                 return self._emitter.narrowed(instruction, b("Reshape", embeds, [-1, tensor.width]))
-            case p.Attend(layer) | PackedAttend(p.Attend(layer)):
+            case p.Attend(layer, sinks) | PackedAttend(p.Attend(layer, sinks)):
+                logits = self._emitter.weights.vector(sinks, "f32") if sinks else None
                 with b.scope("attend" if tensor.path else f"layers.{layer.index}/attend"):
-                    rows = self._forms[layer.group].attend(layer, self._projections(instruction))
+                    rows = self._forms[layer.group](
+                        layer, replace(self._projections(instruction), sinks=logits)
+                    )
                     return self._emitter.narrowed(instruction, rows)
-        if isinstance(tensor.op, p.Elementwise) and self._plan.uses("fused_residuals"):
-            base, change = tensor.inputs
-            if (
-                tensor.op.operator == "+"
-                and isinstance(change.op, p.Linear)
-                and base in self._values
-            ):
-                with b.scope(f"{scope_of(change)}/residual"):
-                    self._rows(base, instruction.last_only)
         inputs = [
             self._rows(x, instruction.last_only) if x in self._values else None
             for x in instruction.inputs

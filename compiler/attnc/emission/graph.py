@@ -103,6 +103,11 @@ class Builder:
         self._names: Counter[str] = Counter()
         self._initializers: dict[str, Value] = {}
 
+    @property
+    def current(self) -> Graph:
+        """The graph, branch or loop body that nodes now go into."""
+        return self._current
+
     def __call__(self, op: str, *inputs: Operand, name: str = "", **attributes: Any) -> Value:
         return self.several(op, 1, *inputs, name=name, **attributes)[0]
 
@@ -164,9 +169,9 @@ class Builder:
             self._path = outer
 
     @contextmanager
-    def at_top(self, name: str) -> Iterator[None]:
-        """Build in the main graph, ahead of any open branch, so that every layer can share it."""
-        inner, self._current = self._current, self.graph
+    def at_top(self, name: str, graph: Graph | None = None) -> Iterator[None]:
+        """Build ahead of any open branch, in the main graph or in one that is around it."""
+        inner, self._current = self._current, graph or self.graph
         try:
             with self.scope(name):
                 yield

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from attnc.emission.graph import Builder, Value
 from attnc.emission.masks import Layout, Mask
-from attnc.lowering.schedule import GroupPlan, Kernel
+from attnc.emission.sinks import Sinks
+from attnc.lowering.schedule import SINK_CHANNELS, GroupPlan, Kernel
 from attnc.options import SCORES, DType
 
 
@@ -24,10 +25,12 @@ class KernelEmitter:
     """Q, K and V are [rows, heads, length, head_dim]. With `single`, a row has one query."""
 
     b: Builder
-    planned: GroupPlan
+    planned: GroupPlan = field(compare=False)
     dtype: DType
     kernel: Kernel
     single: bool = False
+    sinks: Sinks | None = field(default=None, compare=False)
+    transposes: bool = True  # or else the result of several queries stays in the order of Q
 
     @property
     def plain(self) -> bool:
@@ -55,28 +58,56 @@ class KernelEmitter:
         causal: bool = False,
     ) -> Attended:
         b, group = self.b, self.planned.group
-        if self.folded:
-            query = b("Reshape", query, [0, group.kv_heads, -1, group.head_dim])
         present: tuple[Value, ...] = ()
-        if past and (self.plain or self.planned.uses("concat_past")):
+        if past and (self.plain or self.sinks or self.planned.uses("concat_past")):
             key, value = present = tuple(
                 b("Concat", old, new, axis=2) for old, new in zip(past, (key, value), strict=True)
             )
             past = ()
+        if self.kernel.expanded:
+            key, value = map(self._for_each_head, (key, value))
         if self.plain:
             assert mask, "plain operators have no rule of their own"
             result, scores = self._plain(query, key, value, mask)
+        elif self.sinks:
+            result, scores = (
+                self._with_sinks(self.sinks, query, key, value, mask, nonpad, causal),
+                None,
+            )
         else:
+            query = self._fold(query, group.head_dim)
             result, scores, grown = self._operator(query, key, value, mask, nonpad, past, causal)
             present = present or grown
         if scores and self.folded:
             shape = b("Concat", [0, group.heads, -1], b("Shape", scores, start=3), axis=0)
             scores = b("Reshape", scores, shape)
-        if not self.single:
+        if self.transposes and not self.single:
             if self.folded:
                 result = b("Reshape", result, [0, group.heads, -1, group.head_dim])
             result = b("Transpose", result, perm=[0, 2, 1, 3])
         return Attended(result, scores, present)
+
+    def _fold(self, query: Value, width: int) -> Value:
+        shape = [0, self.planned.group.kv_heads, -1, width]
+        return self.b("Reshape", query, shape) if self.folded else query
+
+    def _with_sinks(
+        self,
+        sinks: Sinks,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Mask | None,
+        nonpad: Value | None,
+        causal: bool,
+    ) -> Value:
+        b, size, masked = self.b, self.planned.group.head_dim, mask is not None
+        query = self._fold(sinks.query(query, self.dtype), size + SINK_CHANNELS)
+        key, value = sinks.cache(key, value, self.dtype, masked)
+        mask = mask and replace(mask, value=sinks.mask(mask.value, mask.element))
+        nonpad = nonpad and b("Add", nonpad, sinks.keys(masked))
+        result, _, _ = self._operator(query, key, value, mask, nonpad, (), causal)
+        return b("Slice", result, [0], [size], [3])
 
     def _operator(
         self,
@@ -91,7 +122,7 @@ class KernelEmitter:
         b, group = self.b, self.planned.group
         result, *rest = b.several(
             "Attention",
-            4 if group.scores else 3 if past else 1,
+            4 if group.scores or self.kernel.unfused else 3 if past else 1,
             query,
             key,
             value,
@@ -108,13 +139,14 @@ class KernelEmitter:
         scores = self._widen(rest.pop()) if group.scores else None
         if mask and mask.seen and self.planned.uses("zero_empty_rows"):
             result = b("Where", mask.seen, result, b.const(0.0, self.dtype))
-        return result, scores, tuple(rest)
+        return result, scores, tuple(rest[:2]) if past else ()
 
     def _plain(
         self, query: Value, key: Value, value: Value, mask: Mask
     ) -> tuple[Value, Value | None]:
         b, group = self.b, self.planned.group
-        query, key = self._widen(query), self._widen(key)
+        unfolded = query
+        query, key = self._widen(self._fold(query, group.head_dim)), self._widen(key)
         if group.scale != 1:
             query = b("Mul", query, b.const(float(group.scale), "f32"))
         capped = raw = self._scores(query, key)
@@ -122,7 +154,11 @@ class KernelEmitter:
             cap = b.const(float(group.softcap), "f32")
             capped = b("Mul", b("Tanh", b("Div", raw, cap)), cap)
         masked = b("Add", capped, mask.value)
-        weights = b("Softmax", masked, axis=-1)
+        if self.sinks:
+            joined = b("Concat", masked, self.sinks.column(unfolded, masked), axis=3)
+            weights = b("Slice", b("Softmax", joined, axis=-1), [0], [-1], [3])
+        else:
+            weights = b("Softmax", masked, axis=-1)
         if mask.seen:
             weights = b("Where", mask.seen, weights, b.const(0.0, "f32"))
         result = self._mix(weights, self._widen(value))
@@ -148,6 +184,11 @@ class KernelEmitter:
     def _times_vectors(self, matrices: Value, vectors: Value) -> Value:
         """The vectors are the second operand, or ORT would join them into one packed product."""
         return self.b("MatMul", matrices, self.b("Unsqueeze", vectors, [4]))
+
+    def _for_each_head(self, x: Value) -> Value:
+        b, group = self.b, self.planned.group
+        copies = b("Expand", b("Unsqueeze", x, [2]), [group.heads // group.kv_heads, 1, 1])
+        return b("Reshape", copies, [0, group.heads, -1, group.head_dim])
 
     def _flip(self, x: Value) -> Value:
         return self.b("Transpose", x, perm=[0, 1, 3, 2])

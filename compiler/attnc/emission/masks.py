@@ -20,11 +20,15 @@ _LARGEST_F32 = 3e38
 
 @dataclass(frozen=True)
 class Grid:
-    """Positions, each [rows or 1, count]. `valid` says which key slots hold a token at all."""
+    """Positions, each [rows or 1, count]. `valid` says which key slots hold a token at all.
+
+    If `tiled`, each row of the batch has several rows here, one after another.
+    """
 
     queries: Value
     keys: Value
     valid: Value | None = None
+    tiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Mask:
 
     value: Value
     seen: Value | None
+    element: Element
 
 
 def build_mask(blocks: BlockIds, planned: GroupPlan, grid: Grid, layout: Layout) -> Mask:
@@ -74,7 +79,7 @@ def build_mask(blocks: BlockIds, planned: GroupPlan, grid: Grid, layout: Layout)
     if not planned.facts.sees_self:
         count = b("ReduceMax", b.cast(visible, "i64"), [3])
         seen = b("Less", 0, arrange(count, m.varies_by_head(predicate)))
-    return Mask(arrange(value, m.varies_by_head(predicate, group.bias)), seen)
+    return Mask(arrange(value, m.varies_by_head(predicate, group.bias)), seen, layout.element)
 
 
 def _additive(
@@ -84,7 +89,7 @@ def _additive(
     if not bias and layout.element != "bf16":
         return b("Where", visible, b.const(0.0, layout.element), b.const(-math.inf, layout.element))
     shown = emitter.number(bias or m.Number(0), "f32")
-    if bias and layout.element != "f32" and planned.group.scores != "masked":
+    if bias and layout.element != "f32" and not (planned.group.scores == "masked" or planned.sinks):
         # Softmax ignores a shift, and this one puts the keys that matter where 16 bits are finest.
         lowest = b("Where", visible, shown, b.const(-_LARGEST_F32, "f32"))
         shown = b("Sub", shown, b("ReduceMax", lowest, [3]))
@@ -121,10 +126,17 @@ class _Emitter:
                 return b(_COMPARISONS[operator], *sides)
             case m.SameBlock(blocks):
                 # Outside a block a query's id is 0 and a key's is below it, so they never match.
-                query = b("Max", self._blocks.at(blocks, self._grid.queries), 0)
-                key = self._blocks.at(blocks, self._grid.keys)
+                query = b("Max", self._block_ids(blocks, self._grid.queries), 0)
+                key = self._block_ids(blocks, self._grid.keys)
                 key = b("Where", b("Less", 0, key), key, -1)
                 return b("Equal", b("Unsqueeze", query, [1, 3]), b("Unsqueeze", key, [1, 2]))
+
+    def _block_ids(self, blocks: m.Blocks, positions: Value) -> Value:
+        if not self._grid.tiled:
+            return self._blocks.at(blocks, positions)
+        b = self._b
+        by_row = b("Reshape", positions, b("Concat", self._blocks.batch(), [-1], axis=0))
+        return b("Reshape", self._blocks.at(blocks, by_row), b("Shape", positions))
 
     def _number(self, node: m.Term, element: Element) -> Value:
         b = self._b

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from attnc.emission.blocks import BlockIds
-from attnc.emission.buffers import Bounds, Buffer, RingBuffer
+from attnc.emission.buffers import Bounds, Buffer
 from attnc.emission.graph import Value
 from attnc.emission.kernel import KernelEmitter
 from attnc.emission.kv_read import KVRead
-from attnc.emission.masks import Mask
 from attnc.emission.sharing import Case, Shared, counting, once
 
 # Gather copies this many slots at a time. One at a time, wide heads take a third longer.
@@ -24,20 +23,18 @@ class OneQuery(Shared):
         self, path: str, kernels: Sequence[KernelEmitter], buffer: Buffer, blocks: BlockIds
     ) -> None:
         super().__init__(buffer.b, path)
-        self.usual = kernels[-1]
-        self._kernels = kernels
+        self._usual = kernels[-1]
         self._buffer = buffer
         self._blocks = blocks
-        self._planned = self.usual.planned
+        self._planned = self._usual.planned
         self._keys = {each.kernel.keys for each in kernels}
         whens = (each.kernel.when for each in kernels)
         self._share = next((when.share_below for when in whens if when), None)
 
     def attend(self, emitter: KernelEmitter, query: Value, cache: tuple[Value, ...]) -> Value:
-        if not emitter.kernel.masked:
-            assert isinstance(self._buffer, RingBuffer)
-            return KVRead(None, self._buffer.filled(), None).attend(emitter, query, cache).result
-        reading = self._reading() if emitter.plain == self.usual.plain else self._operator_reading()
+        reading = (
+            self._reading() if emitter.plain == self._usual.plain else self._operator_reading()
+        )
         if emitter.kernel.keys != "sliced":
             reading = replace(reading, bounds=None)
         if emitter.kernel.keys == "gathered":
@@ -46,6 +43,7 @@ class OneQuery(Shared):
 
     def cases(
         self,
+        emitters: Sequence[KernelEmitter],
         query: Value,
         cache: tuple[Value, ...],
         when: Value | None,
@@ -64,7 +62,7 @@ class OneQuery(Shared):
                 lambda: finish(self.attend(emitter, query, cache)),
             )
 
-        return [case(emitter) for emitter in self._kernels]
+        return [case(emitter) for emitter in emitters]
 
     @once
     def _live(self) -> Bounds:
@@ -124,7 +122,7 @@ class OneQuery(Shared):
     @once
     def _reading(self) -> KVRead:
         bounds = self._bounds() if self._keys != {"all"} else None
-        return KVRead.of(self._buffer.last_view(bounds), self.usual, self._blocks)
+        return KVRead.of(self._buffer.last_view(bounds), self._usual, self._blocks)
 
     @once
     def _operator_reading(self) -> KVRead:
@@ -132,4 +130,7 @@ class OneQuery(Shared):
         reading, group = self._reading(), self._planned.group
         assert reading.mask
         rows = group.heads // group.kv_heads
-        return replace(reading, mask=Mask(self.b("Expand", reading.mask.value, [rows, 1]), None))
+        return replace(
+            reading,
+            mask=replace(reading.mask, value=self.b("Expand", reading.mask.value, [rows, 1])),
+        )

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from attnc.emission.graph import Builder, Element, Operand, Value
+from attnc.emission.graph import Builder, Element, Graph, Operand, Value
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -16,10 +16,11 @@ Case = tuple[Value | None, str, Callable[[], Value]]
 
 
 class Shared:
-    """A part of the graph that layers share. Its `@once` methods build under `path`."""
+    """A part of the graph that layers share. Its `@once` methods build under `path`, in `home`."""
 
-    def __init__(self, b: Builder, path: str) -> None:
+    def __init__(self, b: Builder, path: str, home: Graph | None = None) -> None:
         self.b = b
+        self.home = home
         self.path = path
         self.built: dict[Hashable, Any] = {}
 
@@ -28,13 +29,13 @@ _Owner = TypeVar("_Owner", bound=Shared)
 
 
 def once(method: Callable[Concatenate[_Owner, _P], _T]) -> Callable[Concatenate[_Owner, _P], _T]:
-    """Build in the main graph on first use, whichever branch asks, and reuse the result."""
+    """Build on first use, whichever branch asks, and reuse the result."""
 
     @functools.wraps(method)
     def wrapper(self: _Owner, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         key = (method, args, tuple(kwargs.items()))
         if key not in self.built:
-            with self.b.at_top(f"{self.path}/{method.__name__.lstrip('_')}"):
+            with self.b.at_top(f"{self.path}/{method.__name__.lstrip('_')}", self.home):
                 self.built[key] = method(self, *args, **kwargs)
         return cast(_T, self.built[key])
 
@@ -52,7 +53,11 @@ def first_case(b: Builder, cases: Sequence[Case]) -> Value:
 
 
 def only_if(
-    b: Builder, condition: Value, build: Callable[[], Sequence[tuple[Value, Element]]]
+    b: Builder,
+    condition: Value,
+    build: Callable[[], Sequence[tuple[Value, Element]]],
+    *,
+    empty: bool = False,
 ) -> list[Value]:
     """Values that are computed when the condition holds, and are placeholders otherwise."""
     elements: list[Element] = []
@@ -60,11 +65,19 @@ def only_if(
     def needed() -> list[Value]:
         results = build()
         elements.extend(element for _, element in results)
-        return [b("Identity", value) for value, _ in results]
+        return [value if empty else b("Identity", value) for value, _ in results]
+
+    def placeholder(element: Element) -> Value:
+        return nothing(b, element) if empty else b("Identity", b.const([0], element))
 
     then = b.body("needed", needed)
-    otherwise = b.body("unused", lambda: [b("Identity", b.const([0], e)) for e in elements])
+    otherwise = b.body("unused", lambda: [placeholder(e) for e in elements])
     return b.several("If", len(elements), condition, then_branch=then, else_branch=otherwise)
+
+
+def nothing(b: Builder, element: Element) -> Value:
+    """A tensor with no elements, which costs no launch."""
+    return b("Concat", b.const([], element), axis=0)
 
 
 def counting(b: Builder, start: Value | int, stop: Value) -> Value:

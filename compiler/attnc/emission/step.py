@@ -7,6 +7,7 @@ through `on_device`. A copy between the two would rule out graph capture.
 
 from __future__ import annotations
 
+import copy
 import functools
 
 from attnc.emission.graph import Builder, Value
@@ -19,20 +20,80 @@ from attnc.lowering.plan import Plan
 class Step(Shared):
     """`size` is the step's length, on the host. Each row has `real` tokens, from `start` on."""
 
+    start: Value
+    real: Value
+
     def __init__(self, b: Builder, plan: Plan) -> None:
         super().__init__(b, "/step")
         self.plan = plan
         self.separate_device = plan.backend.separate_device
-        self.mask: Value | None = None
-        self._given_positions: Value | None = None
         self.ids = b.input("input_ids", "i64", ("batch", "sequence"))
+        self.mask: Value | None = None
+        self._explicit_inputs: list[Value] = []
+        if plan.io == "explicit":
+            self._explicit_inputs = [
+                b.input("write_indices", "i64", ("batch",)),
+                b.input("nonpad_kv_seqlen", "i64", ("batch",)),
+                b.input("position_ids", "i64", ("batch", "sequence")),
+            ]
+        else:
+            self.mask = b.input("attention_mask", "i64", ("batch", "total"))
+        self._length: Value | None = None
+        self._last_rows: Value | None = None
         with b.scope(self.path):
-            self.size = b("Shape", self.ids, start=1)
-            self.columns = counting(b, 0, self.size)
-            start, self.real, checks = self._explicit() if plan.io == "explicit" else self._masked()
-            checks += [release_guard(b, plan, self._check_capacity(start))]
-            checks += self._check_blocks(start)
-            self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
+            self._measure()
+            if plan.uses("lean_step"):
+                self._locate_by_phase()
+            else:
+                self._locate()
+            self.start = release_guard(b, plan, self.start)
+
+    def in_branch(self) -> Step:
+        """The same step, for the branch that is being built: what it derives is computed there."""
+        step = copy.copy(self)
+        step.home, step.built = self.b.current, {}
+        step._measure()
+        return step
+
+    def require_zero(self, violation: Value, message: str) -> Value:
+        """Zeros, or an error. A device raises none, but a branch may wait for it and ask."""
+        if not (self.separate_device and self.home):
+            return require_zero(self.b, violation, message)
+        b = self.b
+        axis = b.cast(b("Min", b("ReduceMax", violation), 1), "i32")
+        with b.scope("/check"):
+            bounds = b.const([0], "i32"), b.const([1], "i32")
+            return b("Slice", [0], *bounds, axis, name=message.replace(" ", "_"))
+
+    def require_mask(self, pairs: Value, rows: int) -> Value:
+        """Zero on the host, or an error if a mask over that many pairs would be too large."""
+        most = self.plan.step_limits.mask_elements // rows
+        return self._require_at_most(pairs, most, "the mask of this step is too large")
+
+    @once
+    def batch(self) -> Value:
+        return self.b("Shape", self.ids, end=1)
+
+    @once
+    def several(self) -> Value:
+        """1 in a step of several tokens and else 0, on the host."""
+        return self.b("Min", self.b("Sub", self.size, 1), 1)
+
+    @once
+    def most_keys(self) -> Value | None:
+        """A bound on each row's `end`, on the host, if the inputs' shapes give one."""
+        return self.b("Shape", self.mask, start=1) if self.mask else None
+
+    def aligned(self, keys: Value) -> Value:
+        b, multiple = self.b, self.plan.backend.key_alignment
+        return b("Mul", b("Div", b("Add", keys, multiple - 1), multiple), multiple)
+
+    @once
+    def slots_on_device(self, buffer: Value) -> Value:
+        return self.on_device(self.b("Shape", buffer, start=2, end=3))
+
+    def end_within(self, keys: Value) -> Value:
+        return self.b("Min", self.end(), self.on_device(keys))
 
     @once
     def on_device(self, count: Value) -> Value:
@@ -56,14 +117,20 @@ class Step(Shared):
 
     @once
     def last_position(self) -> Value:
+        if self._length:
+            return self.b("Sub", self._length, 1)
         return self.b("Add", self.start, self.last_column())
 
     @once
     def length(self) -> Value:
-        return self.b("Add", self.last_position(), 1)
+        return self._length or self.b("Add", self.last_position(), 1)
 
     @once
     def is_single(self) -> Value:
+        return self.b("Less", self.size, 2)
+
+    @once
+    def is_single_on_device(self) -> Value:
         return self.b("Less", self.on_device(self.size), 2)
 
     @once
@@ -80,7 +147,7 @@ class Step(Shared):
     @once
     def position_ids(self, last_only: bool) -> Value:
         """The positions that RoPE and position tables use."""
-        given = self._given_positions
+        given = self._explicit_inputs[2] if self._explicit_inputs else None
         if given and last_only:
             return self.b("GatherElements", given, self.per_row(self.last_column()), axis=1)
         return given or (self.per_row(self.last_position()) if last_only else self.positions())
@@ -89,12 +156,18 @@ class Step(Shared):
     def last_rows(self) -> Value:
         """The index of each row's last real token among all the step's tokens."""
         b = self.b
-        rows = counting(b, 0, b("Shape", self.ids, end=1))
+        if self._last_rows:
+            return self._last_rows
+        rows = counting(b, 0, self.batch())
         return b("Add", b("Mul", rows, self.on_device(self.size)), self.last_column())
 
     @once
     def head_shape(self, heads: int, head_dim: int) -> Value:
         return self.b("Concat", self.b("Shape", self.ids), [heads, head_dim], axis=0)
+
+    @once
+    def row_shape(self, width: int) -> Value:
+        return self.b("Concat", self.b("Shape", self.ids), [width], axis=0)
 
     @once
     def is_real(self) -> Value:
@@ -108,21 +181,53 @@ class Step(Shared):
         anywhere = functools.reduce(lambda x, y: b("Or", x, y), matches)
         return b.cast(b("And", anywhere, self.is_real()), "i64")
 
-    def _explicit(self) -> tuple[Value, Value, list[Value]]:
+    def _measure(self) -> None:
+        self.size = self.b("Shape", self.ids, start=1)
+        self.columns = counting(self.b, 0, self.size)
+
+    def _locate(self) -> None:
+        """Find `start` and `real`. `start` depends on every check, so that none is left out."""
         b = self.b
-        start = b.input("write_indices", "i64", ("batch",))
-        self.real = b("Sub", b.input("nonpad_kv_seqlen", "i64", ("batch",)), start)
-        self._given_positions = b.input("position_ids", "i64", ("batch", "sequence"))
+        start, self.real, checks = self._masked() if self.mask else self._explicit()
+        checks += [self._check_capacity(start), *self._check_blocks(start), self._check_ids()]
+        if self.separate_device and "graph_capture" in self.plan.spec.cache.needs:
+            checks = []  # a device raises no index error, and these would be replayed for nothing
+        checks += self._check_size()
+        self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
+
+    def _locate_by_phase(self) -> None:
+        """One token takes four launches and no checks. Several take the long way."""
+        b = self.b
+
+        def one_token() -> list[Value]:
+            length = b("ReduceSum", self.mask, [1], keepdims=0)
+            start = b("Sub", length, 1)
+            rows = counting(b, 0, b("Shape", self.ids, end=1))
+            return [start, b("Sub", length, start), length, rows]
+
+        def several() -> list[Value]:
+            step = self.in_branch()
+            step._locate()
+            return [step.start, step.real, step.length(), step.last_rows()]
+
+        then, otherwise = b.body("decode", one_token), b.body("prefill", several)
+        self.start, self.real, self._length, self._last_rows = b.several(
+            "If", 4, self.is_single(), then_branch=then, else_branch=otherwise
+        )
+
+    def _explicit(self) -> tuple[Value, Value, list[Value]]:
+        b, (start, length, _) = self.b, self._explicit_inputs
+        self.real = b("Sub", length, start)
         excess = b("Sub", self.real, self.on_device(self.size))
         # A count from before the write would leave every row idle, and its logits meaningless.
         idle = b("Sub", 1, b("ReduceMax", self.real))
         violation = b("Max", excess, b("Neg", self.real), b("Neg", start), idle, 0)
         message = "nonpad_kv_seqlen must be write_indices plus the real tokens of this step"
-        return start, self.real, [require_zero(b, violation, message)]
+        return start, self.real, [self.require_zero(violation, message)]
 
     def _masked(self) -> tuple[Value, Value, list[Value]]:
         b = self.b
-        mask = self.mask = b.input("attention_mask", "i64", ("batch", "total"))
+        mask = self.mask
         total = b("Shape", mask, start=1)
         if self.plan.fixed_buffers:
             # Under graph capture the mask has a tail of zeros, so its shape says nothing.
@@ -139,7 +244,7 @@ class Step(Shared):
         idle = b("Sub", 1, self.real)
         violation = b("Max", b("ReduceSum", misplaced, [1], keepdims=0), leading, idle)
         message = "attention_mask must be padded on the right, with a token of each row in the step"
-        return start, self.real, [require_zero(b, violation, message)]
+        return start, self.real, [self.require_zero(violation, message)]
 
     def _from_one(self, count: Value) -> Value:
         return counting(self.b, 1, self.b("Add", count, 1))
@@ -148,7 +253,39 @@ class Step(Shared):
         b, capacity = self.b, self.plan.capacity
         written = self.on_device(self.size) if self.plan.fixed_buffers else self.real
         excess = b("Max", b("Sub", b("Add", start, written), capacity), 0)
-        return require_zero(b, excess, f"the length is beyond the capacity of {capacity} tokens")
+        return self.require_zero(excess, f"the length is beyond the capacity of {capacity} tokens")
+
+    def _check_ids(self) -> Value:
+        # Gather would count a negative id from the table's end.
+        below = self.b("Max", self.b("Neg", self.b("ReduceMin", self.ids, [1], keepdims=0)), 0)
+        return self.require_zero(below, "a token id is negative")
+
+    def _check_size(self) -> list[Value]:
+        b, limits = self.b, self.plan.step_limits
+        batch, keys = b("Mul", self.batch(), self.several()), self.most_keys()
+        keys = keys or b.const([self.plan.capacity])
+        tokens = b("Mul", batch, self.size)
+        counts = (
+            (tokens, limits.tokens, "batch x step"),
+            (b("Mul", batch, keys), limits.keys, "batch x length"),
+            (b("Mul", tokens, keys), limits.pairs, "batch x step x length"),
+        )
+        checks = [
+            self._require_at_most(count, most, f"{name} is beyond {most}")
+            for count, most, name in counts
+            if most
+        ]
+        return (
+            [self.on_device(functools.reduce(lambda x, y: b("Add", x, y), checks))]
+            if checks
+            else []
+        )
+
+    def _require_at_most(self, count: Value, most: int, what: str) -> Value:
+        """The count comes from shapes, so this is checked on the host whatever the provider."""
+        # Before ORT 1.32, Max misorders int64 values that differ by 2**31.
+        excess = self.b("Div", count, most + 1)
+        return require_zero(self.b, excess, f"{what}, so send fewer tokens or rows in a step")
 
     def _check_blocks(self, start: Value) -> list[Value]:
         b, checks = self.b, []
@@ -162,5 +299,5 @@ class Step(Shared):
                 missing = b("Max", b("Sub", blocks.length, start), 0)
                 violation = b("Min", start, missing, self.real)
                 message = f"the prefix block of {blocks.length} tokens must arrive in one step"
-            checks.append(require_zero(b, violation, message))
+            checks.append(self.require_zero(violation, message))
         return checks

@@ -35,6 +35,12 @@ class Weights:
         if whole not in self._splits:
             widths = [member.width for member in members]
             self._splits[whole] = self._b.several("Split", len(widths), whole, widths, axis=1)
+            for part, member in zip(self._splits[whole], members, strict=True):
+                # With the widths declared, ORT fuses a gate's activation and its product.
+                part.element, part.shape = (
+                    self._element(member),
+                    (f"{whole.name}/rows", member.width),
+                )
         return self._splits[whole][members.index(t)]
 
     def fused(self, t: Tensor, x: Value) -> tuple[Value, tuple[Tensor, ...]]:
@@ -58,7 +64,9 @@ class Weights:
 
     def vector(self, weight: Weight, element: Element, offset: float = 0.0) -> Value:
         """`offset + weight`, added in f32 when the data file is written."""
-        return self._stored(self._storage.vectors[weight, element, offset].blob)
+        vectors = self._storage.vectors
+        stored = vectors.get((weight, element, offset)) or vectors[weight, "f32", offset]
+        return self._stored(stored.blob, element)
 
     def _product(self, t: Tensor, x: Value, addend: Value | None = None) -> Value:
         product, element = self._storage.products[t], self._element(t)

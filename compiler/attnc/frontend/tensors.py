@@ -152,7 +152,7 @@ def width(call: Call) -> Value:
     return call.get("x", TENSOR).width
 
 
-@LIBRARY.function("layer", "query", key=None, value=None)
+@LIBRARY.function("layer", "query", key=None, value=None, sinks=None)
 def attend(call: Call) -> Value:
     if isinstance(plain := call.given["layer"].value, PlainLayer):
         message = f'layer {plain.index} is the text "{plain.name}", so it does not attend'
@@ -177,7 +177,11 @@ def attend(call: Call) -> Value:
                 f"{heads[name] * group.head_dim}: {heads[name]} heads of {group.head_dim}",
                 call.at(name),
             )
-    return _make(call, ops.Attend(layer), inputs[0].width, *inputs)
+    sinks = call.get("sinks", optional(WEIGHT))
+    if sinks and sinks.shape != (group.heads,):
+        message = f"`sinks` has the shape {list(sinks.shape)}, but needs [{group.heads}]"
+        raise error(message, call.at("sinks"), "it holds one logit for each query head")
+    return _make(call, ops.Attend(layer, sinks), inputs[0].width, *inputs)
 
 
 @LIBRARY.function("x")

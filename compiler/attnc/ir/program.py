@@ -149,12 +149,19 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """Inputs are Q, K and V before rotation, or Q alone if the layer borrows its cache."""
+    """Inputs are Q, K and V before rotation, or Q alone if the layer borrows its cache.
+
+    `sinks` has a logit for each head, which joins the softmax and adds nothing to the result.
+    """
 
     layer: Layer
+    sinks: Weight | None = None
 
     mixes_rows = True
-    weights = ()
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.sinks,) if self.sinks else ()
 
     @property
     def states(self) -> tuple[State, ...]:

@@ -20,6 +20,7 @@ _WORK = 200_000_000  # expression nodes times rows, in one search: a second or t
 _LARGEST_BATCH = 1 << 16
 _MOST_OPEN_ROWS = 1 << 21
 _MOST_KINDS_OF_BLOCK = 4
+_MOST_GUESSES = 4
 
 Together = Mapping[m.Blocks, bool]
 Keys = Callable[[Array], Range]
@@ -47,6 +48,8 @@ class MaskFacts:
     `difference` shows that it is not `causal`; it is None too if neither could be shown. A query
     sees no key further back than its last `reach`, unless a run holds both. A mask that
     `fills_reach` hides none of those keys, and one that `sees_self` leaves no query without a key.
+    One that `fills_all` hides no earlier key. Beyond the first `kept` keys a query sees only its
+    last `window`, which is the reach if none are kept; with `fills_window` it sees all of both.
     """
 
     causal: bool
@@ -56,6 +59,10 @@ class MaskFacts:
     sees_self: bool
     looks_ahead: bool
     hides_all: bool
+    fills_all: bool
+    kept: int
+    window: int
+    fills_window: bool
 
 
 class _UnsureError(Exception):
@@ -86,6 +93,15 @@ def analyse(mask: m.Predicate, heads: int, capacity: int, span: Span | None = No
     fills, _ = search.never(False, lambda q: (np.maximum(q - reach + 1, 0), q), apart)
     causal = sees_all and sees_no_more
     blind = not sees_self and search.never(True, behind, _either_way(list(blocks)))[0]
+    kept, window, fills_window = 0, reach, fills
+    for count in _kept_counts(mask, reach):
+        if count + (rest := search.reach(apart[0], count)) < kept + window:
+            kept, window = count, rest
+    if kept:
+        fills_window = (
+            search.never(False, lambda q: (np.maximum(q - window + 1, 0), q), apart)[0]
+            and search.never(False, lambda q: (np.zeros_like(q), np.minimum(q, kept - 1)), apart)[0]
+        )
     return MaskFacts(
         causal=causal,
         difference=hidden or extra,
@@ -94,7 +110,24 @@ def analyse(mask: m.Predicate, heads: int, capacity: int, span: Span | None = No
         sees_self=sees_self,
         looks_ahead=not sees_no_more,
         hides_all=blind and sees_no_more,
+        fills_all=sees_all,
+        kept=kept,
+        window=window,
+        fills_window=fills_window and sees_self,
     )
+
+
+def _kept_counts(mask: m.Predicate, reach: int) -> list[int]:
+    """Guesses at how many first keys stay visible: the numbers that `k` alone is compared with."""
+    counts = set()
+    for node in m.walk(mask):
+        match node:
+            case m.SameBlock(m.Prefix(length)):
+                counts.add(length)
+            case m.Compare() if m.K in (parts := set(m.walk(node))) and m.Q not in parts:
+                numbers = (int(part.value) for part in parts if isinstance(part, m.Number))
+                counts.update(n + more for n in numbers for more in (0, 1))
+    return sorted(count for count in counts if 0 < 2 * count < reach)[-_MOST_GUESSES:]
 
 
 def check_range(expression: m.Expression, capacity: int, span: Span | None) -> None:
@@ -150,14 +183,15 @@ class _Search:
             return False, None
         return True, None
 
-    def reach(self, together: Together) -> int:
+    def reach(self, together: Together, first: int = 0) -> int:
+        """How far back a query sees, among the keys from `first` on."""
         self._work = 0
         reach = 1
         try:
             # The last queries see furthest as a rule, which leaves little to search for the rest.
             for q, head in self._queries():
                 q = self._capacity - 1 - q
-                rows = np.stack([q, head, np.zeros_like(q), q - reach])
+                rows = np.stack([q, head, np.full_like(q, first), q - reach])
                 while rows.size:
                     settled, rows = self._round(True, rows, together)
                     reach = int(np.max(settled[0] - settled[2] + 1, initial=reach))

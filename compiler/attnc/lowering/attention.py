@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attnc.backends.kernels import Prediction
-from attnc.lowering import decode, folding, prefill
+from attnc.lowering import decode, folding, prefill, static
 from attnc.lowering.gqa import gqa_kernel
+from attnc.lowering.prediction import predict
 from attnc.lowering.rules import Phase, apply_rules
 from attnc.lowering.schedule import GroupPlan, Kernel, Schedule
 from attnc.planning.caches import CachePlan
-from attnc.planning.forms import maskless_call
 from attnc.planning.request import Request
 
-RULES = (*folding.RULES, *decode.RULES, *prefill.RULES)
+RULES = (*folding.RULES, *decode.RULES, *prefill.RULES, *static.RULES)
 
 # ORT's product kernel works on this many columns at once, so as many queries waste none of it.
 _KERNEL_COLUMNS = 16
@@ -28,12 +28,20 @@ def lower_attention(request: Request, cache: CachePlan) -> GroupPlan:
     else:
         planned = GroupPlan(**vars(cache), schedule=_first_schedule(request, cache), kernels={})
         planned = apply_rules(request, RULES, planned)
-    phases: tuple[Phase, ...] = ("prefill", "decode")
-    return replace(planned, kernels={p: _predict(request, planned, p) for p in phases})
+        if planned.schedule.static:
+            planned = static.settle_dispatch(request, planned)
+    # Those of a long prompt, and of a token in a buffer of the planned size.
+    prompt = planned.schedule.prefill[0]
+    token = next(k for k in planned.schedule.decode if not (k.when and k.when.keys_below))
+    kernels: dict[Phase, Prediction] = {
+        "prefill": predict(request, planned, prompt, single=False),
+        "decode": predict(request, planned, token, single=True),
+    }
+    return replace(planned, kernels=kernels)
 
 
 def _first_schedule(request: Request, cache: CachePlan) -> Schedule:
-    sharing, plain = cache.group.heads // cache.group.kv_heads, cache.uses("plain_attention")
+    sharing, plain = cache.group.heads // cache.group.kv_heads, cache.plain
     several = Kernel(
         "short",
         "MatMul" if plain else "Attention",
@@ -43,27 +51,12 @@ def _first_schedule(request: Request, cache: CachePlan) -> Schedule:
     one = replace(several, name="decode")
     if sharing >= _KERNEL_COLUMNS:
         one = replace(one, products="keys_first")
-    if cache.update != "ring":
+    ring = cache.update == "ring"
+    if cache.update != "append" and (
+        request.backend.separate_device or (ring and cache.facts.kept)
+    ):
+        return Schedule((one,), (replace(several, keys="tiles") if ring else several,), static=True)
+    if not ring:
         return Schedule((one,), (several,))
     # One query reads a ring as it lies. Several need its keys in order.
     return Schedule((one,), (several,), "branch" if request.may_branch else "select")
-
-
-def _predict(request: Request, planned: GroupPlan, phase: Phase) -> Prediction:
-    group, schedule = planned.group, planned.schedule
-    kernel = (schedule.decode if phase == "decode" else schedule.prefill)[-1]
-    if kernel.operator == "MatMul":
-        return Prediction("MatMul", "plain operators stand in for Attention")
-    grows = planned.update == "append"
-    call = replace(
-        maskless_call(group),
-        heads=group.kv_heads if kernel.folded else group.heads,
-        single_query=phase == "decode" and not kernel.folded,
-        mask=kernel.masked,
-        nonpad=not (grows or group.scores),
-        past=grows,
-        aligned=not grows,
-    )
-    backend = request.backend
-    predict = backend.predict if kernel.operator == "Attention" else backend.predict_gqa
-    return predict(request.target, call)

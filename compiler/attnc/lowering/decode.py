@@ -1,4 +1,4 @@
-"""Rules for a step of one token."""
+"""Rules for a step of one token on the host."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from attnc.ir.attention import Group
 from attnc.lowering.rules import Rule
 from attnc.lowering.schedule import GroupPlan, When
 from attnc.planning.decisions import Obstacle
-from attnc.planning.forms import maskless_call
 from attnc.planning.request import Request
 
 # A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
@@ -19,7 +18,7 @@ _MOST_PASSES = 3  # over one KV head; more cost more than packing it once
 
 
 def _external(planned: GroupPlan) -> bool:
-    return planned.form == "external"
+    return planned.form == "external" and not planned.schedule.static
 
 
 def _no_slice(planned: GroupPlan) -> Obstacle:
@@ -58,19 +57,9 @@ def _add_small(request: Request, planned: GroupPlan) -> GroupPlan:
 def _against_small(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
     ready = planned.uses("plain_decode") and planned.uses("live_prefix")
     yield not ready, "it needs `plain_decode` and `live_prefix`"
-    plain = planned.uses("plain_attention") or not planned.facts.sees_self
+    plain = planned.plain or planned.sinks or not planned.facts.sees_self
     yield plain, "the group's decode needs plain operators"
     yield _few_keys(planned.group) < 256, "the heads are large enough to hide a node's overhead"
-
-
-def _against_unmasked(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
-    group, facts, backend = planned.group, planned.facts, request.backend
-    yield planned.update != "ring", "the group has no ring"
-    yield group.bias or not facts.fills_reach, "a bias is present, or the mask is not a window"
-    inexact = f"the ring is not exactly the window ({backend.key_alignment}-aligned)"
-    yield planned.slots != facts.reach, inexact
-    folding_wins = backend.prefer(request.target, maskless_call(group)).form != "maskless"
-    yield planned.uses("plain_attention") or folding_wins, "it would not reach Flash"
 
 
 RULES: tuple[Rule[GroupPlan], ...] = (
@@ -116,13 +105,5 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         phase="decode",
         match=_external,
         obstacles=_against_small,
-    ),
-    Rule(
-        "unmasked_decode",
-        "every slot of the ring is visible to one query, so it needs no mask",
-        lambda _, p: p.changed("decode", masked=False, folded=False),
-        phase="decode",
-        match=lambda p: p.update != "append",
-        obstacles=_against_unmasked,
     ),
 )

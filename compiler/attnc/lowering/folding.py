@@ -27,7 +27,7 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         "live_prefix",
         "attention reads only the filled part of the buffer",
         _read_live,
-        match=lambda p: p.update != "append",
+        match=lambda p: p.update != "append" and not p.schedule.static,
         obstacles=lambda _, p: [(p.group.scores, "the group gives its scores")],
     ),
 )

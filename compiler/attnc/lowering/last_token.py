@@ -15,8 +15,11 @@ def slice_last_token(lowered: LoweredModel, *, queries: bool = False) -> Lowered
         return lowered
     tensors = lowered.model.decoder.tensors
     whole: set[p.Tensor] = set()
+    able = {
+        g.group for g in lowered.groups if queries and not (g.group.scores or g.schedule.static)
+    }
     for tensor in reversed(tensors):
-        if queries and isinstance(tensor.op, p.Attend) and not tensor.op.layer.group.scores:
+        if isinstance(tensor.op, p.Attend) and tensor.op.layer.group in able:
             whole.update(tensor.inputs[1:])
         elif tensor.op.mixes_rows:
             whole.add(tensor)

@@ -15,8 +15,9 @@ from attnc.lowering.program import LoweredModel
 from attnc.lowering.rules import Rule, apply_rules
 from attnc.lowering.schedule import GroupPlan
 from attnc.lowering.states import settle_states
+from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
-from attnc.lowering.widening import instructions_of
+from attnc.lowering.widening import NARROW_NORMS, instructions_of
 from attnc.options import IOS, Logits, Options, choose
 from attnc.planning.caches import plan_caches
 from attnc.planning.decisions import Decision, decide
@@ -30,7 +31,18 @@ _NO_MEMORY_PATTERN: Rule[LoweredModel] = Rule(
     "shapes change on every step, so ORT is told not to plan memory for each",
     lambda _, m: replace(m, session_options={**m.session_options, "enable_mem_pattern": False}),
 )
-RULES = (LAST_QUERY, FUSED_RESIDUALS, _NO_MEMORY_PATTERN)
+_LEAN_STEP: Rule[LoweredModel] = Rule(
+    "lean_step",
+    "a step of one token finds its place in four launches, and leaves the checks to longer steps",
+    lambda _, m: m,
+    phase="decode",
+    obstacles=lambda request, m: [
+        request.no_branches,
+        (request.io == "explicit", "the inputs give the place already"),
+        (any(g.update == "append" for g in m.groups), "the internal cache grows"),
+    ],
+)
+RULES = (LAST_QUERY, FUSED_RESIDUALS, _NO_MEMORY_PATTERN, _LEAN_STEP, NARROW_NORMS)
 # What `--without` can switch off.
 NAMES = (_FUSED_PROJECTIONS, RING, *(r.name for r in RULES), *(r.name for r in attention.RULES))
 
@@ -46,6 +58,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     groups = tuple(attention.lower_attention(request, cache) for cache in caches)
     lowered = _lower_model(request, groups, logits)
 
+    largest = step_limits(request, lowered)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
@@ -65,7 +78,8 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         session_options=lowered.session_options,
         relies_on=tuple(sorted(relies_on)),
         abilities=abilities,
-        limits=tuple(limits.known_limits(request, groups)),
+        step_limits=largest,
+        limits=(*limits.known_limits(request, groups), *largest.described(capacity)),
         warnings=tuple(warnings),
     )
 
@@ -90,7 +104,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
         decisions=(fused,),
         relies_on=storage.relies_on,
     )
-    lowered = pack_attention(apply_rules(request, RULES, slice_last_token(lowered)))
+    lowered = pack_attention(request, apply_rules(request, RULES, slice_last_token(lowered)))
     others = (Decision(r.name, False, unused) for r in RULES if r.name not in backend.rules)
     return replace(lowered, decisions=(*lowered.decisions, *others))
 

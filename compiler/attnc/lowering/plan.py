@@ -13,6 +13,7 @@ from attnc.ir.program import Tensor
 from attnc.ir.state import State
 from attnc.lowering.program import Instruction
 from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.step_limits import StepLimits
 from attnc.lowering.storage import Storage
 from attnc.options import DTYPE_BYTES, Io, Logits, Need
 from attnc.planning.decisions import Decision
@@ -43,6 +44,7 @@ class Plan:
     session_options: Mapping[str, object]
     relies_on: tuple[str, ...]
     abilities: Mapping[Need, str | None]
+    step_limits: StepLimits
     limits: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
 

@@ -1,4 +1,4 @@
-"""Rules for a step of several tokens."""
+"""Rules for a step of several tokens on the host."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         f"long steps go {TILE} queries at a time, each over just the keys it can see",
         _add_tiles,
         phase="prefill",
-        match=lambda p: p.form == "external",
+        match=lambda p: p.form == "external" and not p.schedule.static,
         obstacles=lambda request, p: [
             (p.group.scores, "the group gives its scores"),
             request.no_branches,
@@ -41,11 +41,11 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         "the tiles of a causal mask use `is_causal` and build no mask",
         _unmask_tiles,
         phase="prefill",
-        match=lambda p: p.form == "external",
+        match=lambda p: p.form == "external" and not p.schedule.static,
         obstacles=lambda _, p: [
             (not p.uses("query_tiles"), "there are no tiles"),
             (p.group.bias or not p.facts.causal, "the mask is not plainly causal"),
-            (p.uses("plain_attention"), "plain operators stand in for Attention"),
+            (p.plain, "plain operators stand in for Attention"),
         ],
         requires=("causal_nonpad",),
     ),

@@ -11,6 +11,9 @@ from attnc.backends.kernels import Prediction
 from attnc.lowering.rules import Phase
 from attnc.planning.caches import CachePlan
 
+# What a head gains so that Attention can have sinks. The fused kernels need a multiple of 8.
+SINK_CHANNELS = 8
+
 
 @dataclass(frozen=True)
 class When:
@@ -18,6 +21,7 @@ class When:
 
     keys_below: int | None = None
     share_below: Fraction | None = None  # of the buffer's slots that are live
+    slots_at_most: int | None = None
     queries_above: int | None = None
 
 
@@ -34,8 +38,10 @@ class Kernel:
     operator: Literal["Attention", "MatMul", "GroupQueryAttention"]
     folded: bool = False
     masked: bool = True
-    keys: Literal["all", "sliced", "gathered"] = "all"
+    keys: Literal["all", "sliced", "gathered", "tiles"] = "all"
     products: Literal["queries_first", "keys_first", "vectors"] = "queries_first"
+    expanded: bool = False  # K and V are copied for each query head
+    unfused: bool = False  # the scores are an output, which takes Attention to plain products
     tile: int | None = None  # queries at a time
     when: When | None = None
 
@@ -46,12 +52,14 @@ class Schedule:
 
     `dispatch` says how a step of one token reaches `decode`: by an If, or by running both phases
     and selecting one result. With `none`, it takes `prefill`, and `decode` serves only the layers
-    that attend for the last token alone.
+    that attend for the last token alone. With `static`, no tensor's shape depends on data, as a
+    separate device demands; such a schedule can also keep the first tokens beside a window.
     """
 
     decode: tuple[Kernel, ...]
     prefill: tuple[Kernel, ...]
     dispatch: Literal["none", "branch", "select"] = "none"
+    static: bool = False
 
 
 @dataclass(frozen=True)

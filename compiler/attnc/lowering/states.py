@@ -23,7 +23,9 @@ def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State,
                 update=planned.update,
                 # GroupQueryAttention shifts its rows to evict, after which no rewind is safe.
                 rewindable=not (planned.update == "ring" and planned.form == "gqa"),
-                reach=planned.facts.reach,
+                reach=planned.facts.kept + planned.facts.window
+                if planned.schedule.static
+                else planned.facts.reach,
             )
         states.append(state)
     return tuple(states)

@@ -278,6 +278,8 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
                 yield tensor.op.weight, "f32", tensor.op.offset
             if tensor.op.bias:
                 yield tensor.op.bias, "f32", 0.0
+        if isinstance(tensor.op, Attend) and tensor.op.sinks:
+            yield tensor.op.sinks, "f32", 0.0
         for operand in tensor.inputs:
             if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
                 yield operand.op.value, "f32" if tensor.in_f32 else dtype, 0.0

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from attnc.ir import program as p
 from attnc.ir.model import Model
-from attnc.lowering.program import Copy, Instruction, Number
+from attnc.lowering.program import Copy, Instruction, LoweredModel, Number
+from attnc.lowering.rules import Rule
 from attnc.options import DType
+from attnc.planning.request import Request
 
 _F16_NORMAL = (2.0**-14, 65504.0)
 
@@ -35,6 +39,26 @@ def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:
         if element == "f16" and not _F16_NORMAL[0] <= abs(left or right or 1) <= _F16_NORMAL[1]:
             compute = "f32"
     return Instruction(tensor, op, tensor.inputs, compute, element)
+
+
+def _narrow_norms(request: Request, lowered: LoweredModel) -> LoweredModel:
+    instructions = lowered.instructions
+    return lowered.with_instructions(
+        {
+            tensor: replace(instruction, compute=instruction.element)
+            for tensor, instruction in instructions.items()
+            if isinstance(instruction.op, p.Norm)
+            and instructions[tensor.inputs[0]].element == instruction.element
+        }
+    )
+
+
+NARROW_NORMS: Rule[LoweredModel] = Rule(
+    "narrow_norms",
+    "the norm kernels sum in f32 themselves, so a 16-bit input needs no Cast",
+    _narrow_norms,
+    obstacles=lambda request, _: [(request.target.dtype == "f32", "the dtype is f32")],
+)
 
 
 def _number(tensor: p.Tensor) -> float | None:

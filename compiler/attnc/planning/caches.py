@@ -32,10 +32,18 @@ class CachePlan:
     decisions: tuple[Decision, ...]
     workarounds: tuple[Workaround, ...]
     relies_on: tuple[str, ...]
+    sinks: bool
 
     @property
     def owners(self) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if layer.lender is None)
+
+    @property
+    def plain(self) -> bool:
+        """Whether Attention would be wrong, so that plain operators must stand in for it."""
+        group = self.group
+        capped_sinks = self.sinks and bool(group.softcap or group.scores)
+        return capped_sinks or self.uses("plain_attention")
 
     def uses(self, name: str) -> bool:
         """Whether the named optimisation or workaround is in the graph."""
@@ -90,6 +98,7 @@ def _plan(
         decisions=(ring,),
         workarounds=workarounds,
         relies_on=tuple(relied_on),
+        sinks=request.has_sinks(group),
     )
 
 

@@ -92,7 +92,7 @@ def maskless_call(group: Group) -> Call:
 
 
 def _obstacle(request: Request, group: Group, facts: MaskFacts, form: Form) -> str | None:
-    if inexpressible := _inexpressible(group, facts, form):
+    if inexpressible := _inexpressible(request, group, facts, form):
         return inexpressible[1]
     if unmet := _unmet_need(request, form):
         return unmet
@@ -113,7 +113,9 @@ def _unmet_need(request: Request, form: Form) -> str | None:
     return None
 
 
-def _inexpressible(group: Group, facts: MaskFacts, form: Form) -> tuple[str, str] | None:
+def _inexpressible(
+    request: Request, group: Group, facts: MaskFacts, form: Form
+) -> tuple[str, str] | None:
     """The group's field that the form cannot express, and why."""
     if form in ("maskless", "gqa") and group.scores:
         return "scores", "the group asks for its scores, which need an explicit mask"
@@ -122,6 +124,11 @@ def _inexpressible(group: Group, facts: MaskFacts, form: Form) -> tuple[str, str
         return "mask", f"the mask is not causal: {shown}"
     if form == "maskless" and group.bias:
         return "bias", "the group has a bias"
+    if form == "maskless" and group.softcap and request.has_sinks(group):
+        return "softcap", "Attention would cap the sinks too"
+    biased = gqa_takes_bias(group, facts) and request.backend.separate_device
+    if form == "gqa" and biased and request.has_sinks(group):
+        return "mask", f"on {request.backend.label} it takes either a bias or sinks"
     if form == "gqa" and group.head_dim % _GQA_HEAD_MULTIPLE:
         return "head_dim", f"its head size must be a multiple of {_GQA_HEAD_MULTIPLE}"
     if form == "gqa" and not facts.sees_self:
@@ -176,7 +183,7 @@ def _refusal(
     if not working:
         return _no_form(request, obstacles[group])
     reason, spans = obstacles[group][form], request.spec.spans
-    if inexpressible := _inexpressible(group, facts[group], form):
+    if inexpressible := _inexpressible(request, group, facts[group], form):
         span: Span | None = group.at(inexpressible[0])
     else:
         names, target = needed(request, group, facts[group], form), request.target

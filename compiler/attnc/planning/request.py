@@ -10,7 +10,7 @@ from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
 from attnc.ir.attention import Group
 from attnc.ir.model import Spec
-from attnc.ir.program import Input, Lookup
+from attnc.ir.program import Attend, Input, Lookup
 from attnc.ir.proofs import MaskFacts, analyse, check_range
 from attnc.options import Io, Need
 from attnc.targets.target import Target
@@ -49,6 +49,10 @@ class Request:
     def borrows(self, group: Group) -> bool:
         layers = self.spec.model.layers
         return any(layer.group is group and layer.lender is not None for layer in layers)
+
+    def has_sinks(self, group: Group) -> bool:
+        ops = (tensor.op for tensor in self.spec.model.decoder.tensors)
+        return any(isinstance(op, Attend) and op.layer.group is group and op.sinks for op in ops)
 
     @property
     def rewinds_growing_cache(self) -> bool:

@@ -39,7 +39,10 @@ def _decide(request: Request, group: Group, facts: MaskFacts, form: Form) -> Dec
         request,
         RING,
         "the mask reaches back a bounded way, so the cache keeps only that much",
-        (facts.reach >= request.capacity, "the mask reaches back through the whole capacity"),
+        (
+            _span(facts, form) >= request.capacity,
+            "the mask reaches back through the whole capacity",
+        ),
         (_slots(request, facts, form) >= request.capacity, "it would save nothing"),
         (form == "internal", "the internal cache grows"),
         (request.needs("rewind"), "the spec needs `rewind`"),
@@ -55,4 +58,9 @@ def _slots(request: Request, facts: MaskFacts, form: Form) -> int:
     if form == "gqa":
         return facts.reach + request.backend.gqa_slack
     # genai reads a ring's length as a window plus a slack, each at least 1.
-    return request.backend.aligned(max(facts.reach, 2))
+    return request.backend.aligned(max(_span(facts, form), 2))
+
+
+def _span(facts: MaskFacts, form: Form) -> int:
+    """The keys that a query needs. GroupQueryAttention cannot keep the first ones."""
+    return facts.reach if form == "gqa" else facts.kept + facts.window

@@ -132,8 +132,8 @@ class _Run:
                 return np.array(self.read(value) if isinstance(value, Weight) else value, float)
             case ops.Slice(start):
                 return operands[0][:, start : start + tensor.width]
-            case ops.Attend(layer):
-                return self.attended(layer, *operands)
+            case ops.Attend(layer, sinks):
+                return self.attended(layer, self.read(sinks) if sinks else None, *operands)
             case ops.WithMedia():
                 merged = operands[0].copy()
                 for token, features in self.features.items():
@@ -152,18 +152,27 @@ class _Run:
             runs = runs + self.read(norm.bias)
         return np.asarray(runs.reshape(x.shape))
 
-    def attended(self, layer: Layer, query: Array, *key_and_value: Array) -> Array:
+    def attended(
+        self, layer: Layer, sinks: Array | None, query: Array, *key_and_value: Array
+    ) -> Array:
         group = layer.group
         if key_and_value:
             key, value = (_split(x, group.kv_heads) for x in key_and_value)
             self.keys_and_values[layer.index] = rotated(key, group.rope), value
         key, value = self.keys_and_values[layer.index if layer.lender is None else layer.lender]
         query = rotated(_split(query, group.heads), group.rope)
-        output = attention(group, self.inputs["tokens"].tolist(), query, key, value)
+        output = attention(group, self.inputs["tokens"].tolist(), query, key, value, sinks)
         return output.transpose(1, 0, 2).reshape(-1, group.heads * group.head_dim)
 
 
-def attention(group: Group, tokens: Sequence[int], query: Array, key: Array, value: Array) -> Array:
+def attention(
+    group: Group,
+    tokens: Sequence[int],
+    query: Array,
+    key: Array,
+    value: Array,
+    sinks: Array | None = None,
+) -> Array:
     """[heads, tokens, head_dim] from rotated operands of that layout. Seeing no key gives zeros."""
     key, value = (np.repeat(x, group.heads // group.kv_heads, axis=0) for x in (key, value))
     parts = []
@@ -176,9 +185,11 @@ def attention(group: Group, tokens: Sequence[int], query: Array, key: Array, val
             scores = scores + numpy_masks.bias(group.bias, tokens, group.heads, rows)
         seen = numpy_masks.visible(group.mask, tokens, group.heads, rows)
         scores = np.where(seen, scores, -np.inf)
-        largest = scores.max(axis=-1, keepdims=True)
-        weights = np.exp(scores - np.where(np.isneginf(largest), 0, largest))
-        total = weights.sum(axis=-1, keepdims=True)
+        sink = -np.inf if sinks is None else sinks[:, None, None]
+        largest = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+        largest = np.where(np.isneginf(largest), 0, largest)
+        weights = np.exp(scores - largest)
+        total = weights.sum(axis=-1, keepdims=True) + np.exp(sink - largest)
         parts.append(weights / np.where(total == 0, 1, total) @ value)
     return np.concatenate(parts, axis=1)
 

@@ -12,6 +12,7 @@ from attnc.emission.graph import Shape, Value
 from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.rope import Rope
 from attnc.emission.sharing import Shared
+from attnc.emission.sinks import Sinks
 from attnc.emission.step import Step
 from attnc.emission.tiles import Tiles
 from attnc.ir.attention import Layer
@@ -31,6 +32,7 @@ class Projections:
     value: Value | None = None
     last_only: bool = False
     packed: bool = False
+    sinks: Value | None = None
 
 
 class Context:
@@ -54,6 +56,12 @@ class CacheForm(Shared, ABC):
         self.planned = planned
         self.group = planned.group
         self.schedule = planned.schedule
+        self._sinks: Sinks | None = None
+
+    def __call__(self, layer: Layer, projections: Projections) -> Value:
+        """`attend`, with the layer's sinks in every emitter that it makes."""
+        self._sinks = projections.sinks and Sinks(self.b, self.group, projections.sinks)
+        return self.attend(layer, projections)
 
     @abstractmethod
     def attend(self, layer: Layer, projections: Projections) -> Value:
@@ -86,7 +94,7 @@ class CacheForm(Shared, ABC):
             return query, (key, self._heads(given.value, group.kv_heads))
 
     def emitter(self, kernel: Kernel, single: bool = False) -> KernelEmitter:
-        return KernelEmitter(self.b, self.planned, self.dtype, kernel, single)
+        return KernelEmitter(self.b, self.planned, self.dtype, kernel, single, self._sinks)
 
     def finish(self, layer: Layer, attended: Attended) -> Value:
         if attended.scores:

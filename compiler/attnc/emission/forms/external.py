@@ -1,7 +1,7 @@
 """The external form: TensorScatter caches, `nonpad_kv_seqlen` and a mask for each group.
 
-A step reads the cache in one of three ways: one query, a few, or tiles of many. On the CPU an If
-picks the way. CUDA has no If, so a ring computes both of its ways and the unused one is tiny.
+A step reads the cache in one of three ways: one query, a few, or tiles of many. An If picks the
+way. Without control flow, a ring computes both of its ways and the unused one is tiny.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import partial
 from attnc.emission.buffers import Buffer, Cache
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Element, Value
-from attnc.emission.kernel import Attended
+from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.kv_read import KVRead
 from attnc.emission.masks import Mask
 from attnc.emission.one_query import OneQuery
@@ -26,10 +26,15 @@ class External(CacheForm):
         super().__init__(context, planned)
         self._buffer: Buffer = context.ring if planned.update == "ring" else context.linear
         self._caches: dict[int, Cache] = {}
-        decode = [self.emitter(kernel, single=True) for kernel in self.schedule.decode]
-        self._one = OneQuery(self.path, decode, self._buffer, context.blocks)
-        *self._tiled_kernels, last = self.schedule.prefill
-        self._whole = self.emitter(last)
+        self._one = OneQuery(self.path, self._decoding(), self._buffer, context.blocks)
+        self._tiled_kernels = self.schedule.prefill[:-1]
+
+    @property
+    def _whole(self) -> KernelEmitter:
+        return self.emitter(self.schedule.prefill[-1])
+
+    def _decoding(self) -> list[KernelEmitter]:
+        return [self.emitter(kernel, single=True) for kernel in self.schedule.decode]
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         query, new = self.split_heads(projections)
@@ -41,12 +46,16 @@ class External(CacheForm):
         cache = self._caches[layer.index if layer.lender is None else layer.lender]
 
         if projections.last_only:
-            return first_case(self.b, self._one.cases(query, cache.present, None, self.as_rows))
+            return first_case(
+                self.b, self._one.cases(self._decoding(), query, cache.present, None, self.as_rows)
+            )
         if self.schedule.dispatch == "select":
             return self._both_ways(query, cache)
         cases: list[Case] = []
         if self.schedule.dispatch == "branch":
-            cases += self._one.cases(query, cache.present, self.step.is_single(), self.as_rows)
+            cases += self._one.cases(
+                self._decoding(), query, cache.present, self.step.is_single(), self.as_rows
+            )
         for kernel in self._tiled_kernels:
             cases.append(
                 (self._is_long(kernel), kernel.name, partial(self._tiled, kernel, query, cache))
@@ -71,7 +80,7 @@ class External(CacheForm):
             several = self._several(query, cache).result
         with b.scope("decode"):
             single = self._one.attend(
-                self._one.usual, b("Slice", query, [0], [1], [2]), cache.present
+                self._decoding()[-1], b("Slice", query, [0], [1], [2]), cache.present
             )
             single = b("Reshape", single, [0, 1, group.heads, group.head_dim])
         return self.as_rows(b("Where", self.step.is_single(), single, several))
@@ -126,7 +135,11 @@ class External(CacheForm):
 
         needed = b("Not", b("Or", *unused) if len(unused) > 1 else unused[0])
         values = iter(only_if(b, needed, build))
-        mask = Mask(next(values), None if self.planned.facts.sees_self else next(values))
+        mask = Mask(
+            next(values),
+            None if self.planned.facts.sees_self else next(values),
+            self._whole.layout().element,
+        )
         return KVRead(mask, next(values), (next(values), next(values)) if built[0].bounds else None)
 
     def _whole_step(self) -> KVRead:

@@ -10,7 +10,7 @@ from attnc.ir.attention import Layer
 from attnc.lowering.gqa import GqaKernel
 from attnc.lowering.plan import GroupPlan
 
-_UNUSED_INPUTS = 5  # from head_sink to k_norm_weight
+_UNUSED_INPUTS = 4  # from k_scale to k_norm_weight
 
 
 class Gqa(CacheForm):
@@ -39,6 +39,7 @@ class Gqa(CacheForm):
             *(self.context.rope.whole_tables(rope) if rope else (None, None)),
             None,
             self._bias() if self._kernel.masked else None,
+            projections.sinks and b.cast(projections.sinks, self.dtype),
             *(None,) * _UNUSED_INPUTS,
             self._real_tokens() if owns and self._kernel.counts_pads else None,
             domain="com.microsoft",

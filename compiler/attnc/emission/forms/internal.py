@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from attnc.emission.forms.base import CacheForm, Context, Projections
 from attnc.emission.graph import Value
+from attnc.emission.kernel import KernelEmitter
 from attnc.emission.masks import Grid, Mask, build_mask
 from attnc.emission.sharing import once
 from attnc.ir.attention import Layer
@@ -14,7 +15,6 @@ class Internal(CacheForm):
     def __init__(self, context: Context, planned: GroupPlan) -> None:
         super().__init__(context, planned)
         self._present: dict[int, tuple[Value, ...]] = {}
-        self._attention = self.emitter(self.schedule.prefill[0])
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         query, new = self.split_heads(projections)
@@ -26,6 +26,10 @@ class Internal(CacheForm):
         self._present[layer.index] = attended.present
         self.declare_present(layer, attended.present, "total")
         return self.finish(layer, attended)
+
+    @property
+    def _attention(self) -> KernelEmitter:
+        return self.emitter(self.schedule.prefill[0])
 
     @once
     def _mask(self) -> Mask:

@@ -1,0 +1,174 @@
+"""The external and maskless forms under a static schedule.
+
+Where the graph may branch, an If on the step's length holds the write as well as the read, so that
+one token needs no transposes and none of a long step's work. Under graph capture both phases run,
+and the one that is not wanted is kept tiny.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from attnc.emission.forms.base import CacheForm, Context, Projections
+from attnc.emission.graph import Value
+from attnc.emission.kernel import Attended, KernelEmitter
+from attnc.emission.sharing import first_case, nothing
+from attnc.emission.static.views import Views
+from attnc.emission.step import Step
+from attnc.ir.attention import Layer
+from attnc.lowering.schedule import GroupPlan, Kernel
+
+Pair = tuple[Value, ...]  # keys and values, or neither
+
+
+class StaticAttention(CacheForm):
+    """Q, K and V arrive token by token, as [rows, size, heads * head_dim]."""
+
+    views: Views
+
+    def __init__(self, context: Context, planned: GroupPlan) -> None:
+        super().__init__(context, planned)
+        self._is_ring = planned.update == "ring"
+        self._axis = "ring" if self._is_ring else "capacity"
+        # Of each layer that owns a cache: the buffers, and a ring's tables of rows.
+        self._written: dict[int, tuple[Pair, Pair]] = {}
+
+    def attend(self, layer: Layer, projections: Projections) -> Value:
+        b, (query, new) = self.b, self._rotated(projections)
+        if layer.lender is not None:
+            cache, tables = self._written[layer.lender]
+        else:
+            cache, tables = self.declare_past(layer, self._axis), ()
+            if not self._written:
+                self.views = Views(self.path, self.step, self.planned, cache[0])
+        lends = self._is_ring and any(each.lender == layer.index for each in self.planned.layers)
+
+        def one_token() -> list[Value]:
+            result, present = self.decode(layer, query, new, cache)
+            return [result, *present, *(nothing(b, self.dtype) for _ in present if lends)]
+
+        def several() -> list[Value]:
+            step = self.step.in_branch()
+            present, own = self._write_several(step, new, cache)
+            result = self._prefill(step, query, present or cache, own or tables)
+            return [result, *present, *(own if lends else ())]
+
+        if self.schedule.dispatch == "branch":
+            then, otherwise = b.body("decode", one_token), b.body("prefill", several)
+            result, *rest = b.several(
+                "If",
+                len(then.outputs),
+                self.step.is_single(),
+                then_branch=then,
+                else_branch=otherwise,
+            )
+            attended, present, own = Attended(result), tuple(rest[:2]), tuple(rest[2:])
+        else:
+            present, own = self._write_several(self.step, new, cache)
+            attended = self._without_branches(query, present or cache, own or tables)
+        if present:
+            self.declare_present(layer, present, self._axis)
+            self._written[layer.index] = present, own
+        return self.finish(layer, attended)
+
+    def decode(self, layer: Layer, query: Value, new: Pair, cache: Pair) -> tuple[Value, Pair]:
+        """The result of a step of one token, and the buffers if it has written them."""
+        b = self.b
+        present = tuple(
+            b("TensorScatter", old, self._one_by_head(rows), self.views.next_slot(), axis=2)
+            for old, rows in zip(cache, new, strict=False)
+        )
+        read = partial(self._read_one, self.step.in_branch(), query, present or cache)
+        cases = [(self.views.condition(k), k.name, partial(read, k)) for k in self.schedule.decode]
+        return first_case(b, cases), present
+
+    def _prefill(self, step: Step, query: Value, cache: Pair, tables: Pair) -> Value:
+        def read(kernel: Kernel) -> Value:
+            return self._read_several(step.in_branch(), query, cache, tables, kernel).result
+
+        cases = [(self.views.condition(k), k.name, partial(read, k)) for k in self.schedule.prefill]
+        return first_case(self.b, cases)
+
+    def _without_branches(self, query: Value, cache: Pair, tables: Pair) -> Attended:
+        b, step, group = self.b, self.step, self.group
+        (several,), (one,) = self.schedule.prefill, self.schedule.decode
+        if self.schedule.dispatch == "none":
+            return self._read_several(step, query, cache, tables, several)
+        with b.scope("prefill"):
+            long = self._read_several(step, query, cache, tables, several).result
+        with b.scope("decode"):
+            short = self._read_one(step, b("Slice", query, [0], [1], [1]), cache, one)
+            short = b("Reshape", short, [0, 1, group.heads, group.head_dim])
+        return Attended(b("Where", step.is_single_on_device(), short, long))
+
+    def _write_several(self, step: Step, new: Pair, cache: Pair) -> tuple[Pair, Pair]:
+        """The written buffers and, for a ring, tables of its old rows and the new ones."""
+        b, present, tables = self.b, [], []
+        for old, rows in zip(cache, new, strict=False):
+            if not self._is_ring:
+                present.append(b("TensorScatter", old, self._by_head(rows), step.start, axis=2))
+                continue
+            before = self._flat(old)
+            if self.schedule.dispatch == "select":
+                before = b(
+                    "Slice", before, [0], b("Mul", b("Shape", before, end=1), step.several())
+                )
+            tables.append(b("Concat", before, self._flat(rows), axis=0))
+            # Taking the update from the table also makes the write in place wait for that read.
+            update = self.views.ring_update()
+            taken = b("Gather", tables[-1], update["rows"])
+            present.append(b("TensorScatter", old, taken, update["first"], axis=2))
+        return tuple(present), tuple(tables)
+
+    def _read_one(self, step: Step, query: Value, cache: Pair, kernel: Kernel) -> Value:
+        emitter = self.emitter(kernel, single=True)
+        key, value = self._keys(step.in_branch() if kernel.when else step, emitter, cache)
+        mask, nonpad = self.views.mask(emitter), self.views.filled()
+        return emitter(self._one_by_head(query), key, value, mask, nonpad=nonpad).result
+
+    def _read_several(
+        self, step: Step, query: Value, cache: Pair, tables: Pair, kernel: Kernel
+    ) -> Attended:
+        b, emitter = self.b, self.emitter(kernel)
+        mask = self.views.mask(emitter)
+        if kernel.keys == "tiles":
+            rows = self.views.of(emitter)
+            key, value = (b("Gather", t, rows["keys"]) for t in tables or map(self._flat, cache))
+            query = b("Gather", self._flat(query), rows["queries"])
+            result = replace(emitter, transposes=False)(query, key, value, mask).result
+            return Attended(b("Gather", self._flat(result), rows["results"]))
+        key, value = self._keys(step, emitter, cache)
+        nonpad = step.end()
+        if self.schedule.dispatch == "select":
+            nonpad = step.end_within(self.views.keys_read(step, kernel))
+        return emitter(self._by_head(query), key, value, mask, nonpad=nonpad, causal=not mask)
+
+    def _keys(self, step: Step, emitter: KernelEmitter, cache: Pair) -> Pair:
+        if emitter.kernel.keys == "all":
+            return cache
+        stop = self.views.keys_read(step, emitter.kernel)
+        return tuple(self.b("Slice", part, [0], stop, [2]) for part in cache)
+
+    def _rotated(self, given: Projections) -> tuple[Value, Pair]:
+        b, group = self.b, self.group
+
+        def by_token(rows: Value, heads: int, rotate: bool = True) -> Value:
+            x = b("Reshape", rows, self.step.row_shape(heads * group.head_dim))
+            return self.context.rope.rotate(x, group, heads) if rotate else x
+
+        query = by_token(given.query, group.heads)
+        if not (given.key and given.value):
+            return query, ()
+        key = by_token(given.key, group.kv_heads)
+        return query, (key, by_token(given.value, group.kv_heads, rotate=False))
+
+    def _one_by_head(self, x: Value) -> Value:
+        return self.b("Reshape", x, [0, -1, 1, self.group.head_dim])
+
+    def _by_head(self, x: Value) -> Value:
+        b = self.b
+        return b("Transpose", b("Reshape", x, [0, 0, -1, self.group.head_dim]), perm=[0, 2, 1, 3])
+
+    def _flat(self, x: Value) -> Value:
+        return self.b("Reshape", x, [-1, self.group.head_dim])
