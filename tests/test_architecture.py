@@ -163,8 +163,8 @@ def test_the_api_page_has_a_working_example(monkeypatch, capsys):
     assert "the external form works" in capsys.readouterr().out
 
 
-def test_each_test_that_the_limits_page_names_exists():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/limits.md").read_text()))
+def test_each_test_in_the_list_of_faults_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "tests/FAULTS.md").read_text()))
     sources = (path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     defined = {name for text in sources for name in re.findall(r"^def (test_\w+)", text, re.M)}
     assert named and named <= defined
