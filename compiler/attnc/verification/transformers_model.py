@@ -111,7 +111,8 @@ class TransformersModel:
             if "logits_to_keep" in inspect.signature(model.forward).parameters:
                 inputs["logits_to_keep"], at = torch.tensor(at), range(len(at))
             result = model(**inputs, use_cache=use_cache)
-        return np.asarray(result.logits[0, list(at)].numpy()), result.get("past_key_values")
+        cache = next((part for part in result.values() if hasattr(part, "layers")), None)
+        return np.asarray(result.logits[0, list(at)].numpy()), cache
 
     def _masks(self, ids: Sequence[int]) -> dict[str, Any]:
         import torch
