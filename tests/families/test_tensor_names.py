@@ -36,6 +36,10 @@ def with_copied_head(tensors):
     return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
 
 
+def without_prefix(tensors):
+    return {name.removeprefix("model."): t for name, t in tensors.items()}
+
+
 def with_frequencies(tensors):
     return tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)}
 
@@ -48,6 +52,9 @@ def with_frequencies(tensors):
         ("gemma4-e", with_unused_kv),
         ("qwen3", with_copied_head),
         ("llama", with_frequencies),
+        ("llama", without_prefix),
+        ("gemma4-31b", without_prefix),
+        ("llama", renamed("model.embed_tokens.", "lm_head.")),
     ],
 )
 def test_either_spelling_gives_the_same_weights(name, change, tmp_path):

@@ -22,6 +22,7 @@ from attnc.lowering.storage import Part
 
 BLOCK_ELEMENTS = 1 << 18
 _MOST_REPORTED = 6
+_HEAD = "lm_head.weight"  # transformers' name
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Tensors:
 def open_checkpoint(folder: Path, model: Model) -> Tensors:
     """Read the headers, and check that the model uses each tensor and finds each that it needs."""
     wanted = {weight.name: weight for weight in model.weights}
-    found = _renamed(read_entries(folder), model.renames, wanted)
+    found = _renamed(_with_prefix(read_entries(folder), model), model.renames, wanted)
+    for table in _tied_tables(model):
+        if table.name not in found and _HEAD in found and _HEAD not in wanted:
+            found[table.name] = found.pop(_HEAD)
     spare = {name: entry for name, entry in found.items() if name not in wanted}
 
     notes = []
@@ -86,6 +90,28 @@ def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArr
         yield from (read[start : start + step] for start in range(0, len(read), step))
 
 
+def _with_prefix(entries: Mapping[str, Entry], model: Model) -> dict[str, Entry]:
+    """A model that was saved without its head lacks the first part of every name."""
+    wanted = {weight.name for weight in model.weights}
+    prefix = model.weights[0].name.partition(".")[0] + "."
+
+    def known(name: str) -> bool:
+        return not wanted.isdisjoint([name, *_spellings(name, model.renames)])
+
+    bare = {n for n in entries if not known(n) and known(prefix + n) and prefix + n not in entries}
+    return {prefix + name if name in bare else name: entry for name, entry in entries.items()}
+
+
+def _spellings(name: str, renames: Iterable[tuple[str, str]]) -> list[str]:
+    return [new + name.removeprefix(old) for old, new in renames if name.startswith(old)]
+
+
+def _tied_tables(model: Model) -> list[Weight]:
+    ops = [tensor.op for tensor in model.decoder.tensors]
+    multiplied = {op.weight for op in ops if isinstance(op, Linear)}
+    return [op.table for op in ops if isinstance(op, Lookup) and op.table in multiplied]
+
+
 def _renamed(
     entries: Mapping[str, Entry], renames: Iterable[tuple[str, str]], wanted: Mapping[str, Weight]
 ) -> dict[str, Entry]:
@@ -93,8 +119,7 @@ def _renamed(
     found = {name: entry for name, entry in entries.items() if name in wanted}
     for name, entry in entries.items():
         if name not in wanted:
-            names = [new + name.removeprefix(old) for old, new in renames if name.startswith(old)]
-            free = [n for n in names if n not in found and n not in entries]
+            free = [n for n in _spellings(name, renames) if n not in found and n not in entries]
             found[next((n for n in free if n in wanted), free[0] if free else name)] = entry
     return found
 
@@ -131,9 +156,7 @@ def _mismatches(
 def _unused(
     model: Model, found: Mapping[str, Entry], spare: Mapping[str, Entry]
 ) -> Iterator[Diagnostic]:
-    ops = [tensor.op for tensor in model.decoder.tensors]
-    multiplied = {op.weight for op in ops if isinstance(op, Linear)}
-    tied = [op.table for op in ops if isinstance(op, Lookup) and op.table in multiplied]
+    tied = _tied_tables(model)
     modules = {weight.name.rpartition(".")[0]: weight for weight in model.weights}
     for name, entry in spare.items():
         like = [table for table in tied if table.shape == entry.shape and entry.dtype in FLOATS]
