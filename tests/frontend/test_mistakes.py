@@ -42,6 +42,7 @@ CASES = {
         value("if true then 8k else smal"),
         "let tied = True",
         "let choice = internal",
+        "fn limit(x) = capped(x)",
         "import std.masks\nlet s = _slopes(4, 8)",
         "let x = 1\nfn x() = 2",
         "fn f(n, n) = n\n" + value("f(1, 2)"),

@@ -168,7 +168,10 @@ class _Checker:
         self._locals[name.text] += 1
 
     def _call(self, call: tree.Call) -> None:
-        self._visit(call.function)
+        if isinstance(call.function, tree.Name):
+            self._use(call.function, called=True)
+        else:
+            self._visit(call.function)
         function: object = None
         if isinstance(call.function, tree.Name) and not self._locals[name := call.function.text]:
             homes = self._file.homes(name)
@@ -186,7 +189,7 @@ class _Checker:
                 keywords.quote(argument.value, keywords.CAPABILITIES) if asks else argument.value
             )
 
-    def _use(self, name: tree.Name) -> None:
+    def _use(self, name: tree.Name, called: bool = False) -> None:
         if self._locals[name.text]:
             return
         homes = self._file.homes(name.text)
@@ -196,17 +199,17 @@ class _Checker:
             message = f"`{name.text}` is defined in both {homes[0].name} and {homes[1].name}"
             self._errors.append(error(message, name.span, "rename one, or drop an import"))
         elif not homes and name.text not in BUILTINS and self._has_room():
-            self._errors.append(self._unknown(name))
+            self._errors.append(self._unknown(name, called))
 
-    def _unknown(self, name: tree.Name) -> AttncError:
+    def _unknown(self, name: tree.Name, called: bool) -> AttncError:
         text = name.text
         known = {*self._file.visible(), *BUILTINS, *+self._locals}
         if isinstance(name, keywords.PerhapsKeyword):
             hint = advice(spelling(text), name.keywords.choices)
             return error(f"unknown {name.keywords.what} `{text}`", name.span, hint)
-        return error(f"unknown name `{text}`", name.span, self._advice(text, known))
+        return error(f"unknown name `{text}`", name.span, self._advice(text, known, called))
 
-    def _advice(self, text: str, known: set[str]) -> str | None:
+    def _advice(self, text: str, known: set[str], called: bool) -> str | None:
         if text in self._defining:
             return "a definition cannot use itself; use `fold` to repeat a step"
         if text in self._fields:
@@ -217,7 +220,7 @@ class _Checker:
             return "a name that starts with `_` is private to its file"
         if module := stdlib_homes().get(text):
             return f"add `import {module}`"
-        if keywords.is_keyword(text):
+        if keywords.is_keyword(text) and not called:
             return f'outside its own field, a word needs quotes: "{text}"'
         return did_you_mean(text, known)
 
