@@ -35,7 +35,7 @@ def by_layer_type(**full):
 
 REFUSED = {
     "mathematics": [
-        changed("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
+        changed("llama", rope_scaling={"rope_type": "axial", "factor": 2.0}),
         changed("llama", rope_scaling={"factor": 2.0}),
         changed("llama", rope_scaling={"rope_type": "linear"}),
         changed("llama", rope_parameters={"rope_type": "default"}),
