@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from attnc.emission.graph import Value
+from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.sharing import Shared, counting, once
 from attnc.emission.step import Step
 from attnc.ir.attention import Group, Rotation
@@ -17,15 +17,7 @@ class Rope(Shared):
         """`x` is [rows, heads, size, head_dim], or [rows, size, heads * head_dim]."""
         if not (rope := group.rope):
             return x
-        rotated = 2 * len(rope.frequencies)
-        return self.b(
-            "RotaryEmbedding",
-            x,
-            *self._tables(rope, last_only),
-            num_heads=heads,
-            interleaved=1 if rope.interleaved else None,
-            rotary_embedding_dim=rotated if rotated < group.head_dim else None,
-        )
+        return rotated(self.b, x, self._tables(rope, last_only), rope, heads, group.head_dim)
 
     @once
     def whole_tables(self, rope: Rotation) -> tuple[Value, Value]:
@@ -37,14 +29,32 @@ class Rope(Shared):
         return self._at(rope, self._step.position_ids(last_only))
 
     def _at(self, rope: Rotation, positions: Value) -> tuple[Value, Value]:
-        b, dtype = self.b, self._step.plan.target.dtype
-        column = b("Unsqueeze", b.cast(positions, "f32"), [-1])
-        angles = b("Mul", column, b.const(list(rope.frequencies), "f32"))
+        return tables(self.b, rope, positions, self._step.plan.target.dtype)
 
-        def table(op: str) -> Value:
-            value = b(op, angles)
-            if rope.scale != 1:
-                value = b("Mul", value, b.const(rope.scale, "f32"))
-            return value if dtype == "f32" else b.cast(value, dtype)
 
-        return table("Cos"), table("Sin")
+def tables(b: Builder, rope: Rotation, positions: Value, element: Element) -> tuple[Value, Value]:
+    """The cosines and the sines, with one more axis than `positions`."""
+    column = b("Unsqueeze", b.cast(positions, "f32"), [-1])
+    angles = b("Mul", column, b.const(list(rope.frequencies), "f32"))
+
+    def table(op: str) -> Value:
+        value = b(op, angles)
+        if rope.scale != 1:
+            value = b("Mul", value, b.const(rope.scale, "f32"))
+        return value if element == "f32" else b.cast(value, element)
+
+    return table("Cos"), table("Sin")
+
+
+def rotated(
+    b: Builder, x: Value, angles: tuple[Value, Value], rope: Rotation, heads: int, head_dim: int
+) -> Value:
+    turned = 2 * len(rope.frequencies)
+    return b(
+        "RotaryEmbedding",
+        x,
+        *angles,
+        num_heads=heads,
+        interleaved=1 if rope.interleaved else None,
+        rotary_embedding_dim=turned if turned < head_dim else None,
+    )

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from attnc.emission import rope, runs
 from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.weights import Weights
 from attnc.ir import program as p
+from attnc.ir.attention import Rotation
+from attnc.ir.runs import Rotate
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import Copy, Instruction, LinearAdd
 
-_ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
+_ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
+_COMPARISONS = {"<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 
 
 class TensorEmitter:
@@ -19,6 +23,7 @@ class TensorEmitter:
         self.weights = Weights(b, plan.storage)
         self._instructions = plan.instructions
         self._casts: dict[tuple[Value, Element], Value] = {}
+        self._angles: dict[tuple[Rotation, Value, Element], tuple[Value, Value]] = {}
 
     def convert(self, value: Value, tensor: p.Tensor, element: Element) -> Value:
         """The tensor's value in another type. Consumers share one Cast, so they can be fused."""
@@ -32,7 +37,10 @@ class TensorEmitter:
         """`inputs` has None in the place of a constant."""
         pairs = zip(instruction.inputs, inputs, strict=True)
         operands = [self._operand(source, value, instruction.compute) for source, value in pairs]
-        return _EMITTERS[type(instruction.op)](self, instruction, instruction.op, *operands)
+        op = instruction.op
+        if on_runs := runs.EMITTERS.get(type(op)):
+            return self.narrowed(instruction, on_runs(self.b, instruction, op, *operands))
+        return _EMITTERS[type(op)](self, instruction, op, *operands)
 
     def run(self, tensors: Sequence[p.Tensor], inputs: dict[str, Value]) -> Value:
         """Emit tensors among which none attends, and give the last one's value."""
@@ -52,6 +60,15 @@ class TensorEmitter:
         same = instruction.compute == instruction.element
         return result if same else self.b.cast(result, instruction.element)
 
+    def angles(self, rotation: Rotation, positions: Value, element: Element) -> tuple[Value, Value]:
+        """A rotation's tables for the tokens as one sequence. All layers share them."""
+        key = rotation, positions, element
+        if key not in self._angles:
+            with self.b.scope("/rotate"):
+                row = self.b("Unsqueeze", positions, [0])
+                self._angles[key] = rope.tables(self.b, rotation, row, element)
+        return self._angles[key]
+
     def _operand(self, source: p.Tensor, value: Value | None, element: Element) -> Value:
         if value:
             return self.convert(value, source, element)
@@ -64,7 +81,23 @@ class TensorEmitter:
 def _activation(e: TensorEmitter, i: Instruction, op: p.Activation, x: Value) -> Value:
     if op.name == "silu":
         return e.b("Mul", x, e.b("Sigmoid", x))
-    return e.b("Gelu", x, approximate="tanh") if op.name == "gelu_tanh" else e.b(op.name.title(), x)
+    if op.name == "gelu_tanh":
+        return e.b("Gelu", x, approximate="tanh")
+    return e.narrowed(i, e.b(op.name.title(), x))
+
+
+def _elementwise(e: TensorEmitter, i: Instruction, op: p.Elementwise, x: Value, y: Value) -> Value:
+    if op.operator in _COMPARISONS:
+        return e.b.cast(e.b(_COMPARISONS[op.operator], x, y), i.element)
+    return e.narrowed(i, e.b(_ELEMENTWISE[op.operator], x, y))
+
+
+def _rotate(e: TensorEmitter, i: Instruction, op: Rotate, x: Value, positions: Value) -> Value:
+    b, angles = e.b, e.angles(op.rotation, positions, i.compute)
+    x = rope.rotated(
+        b, b("Unsqueeze", x, [0]), angles, op.rotation, i.tensor.width // op.per, op.per
+    )
+    return b("Squeeze", x, [0])
 
 
 def _linear_add(e: TensorEmitter, i: Instruction, op: LinearAdd, x: Value, addend: Value) -> Value:
@@ -94,11 +127,11 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Copy: lambda e, i, op, x: x,
     LinearAdd: _linear_add,
     p.Activation: _activation,
-    p.Elementwise: lambda e, i, op, x, y: e.narrowed(i, e.b(_ELEMENTWISE[op.operator], x, y)),
+    p.Elementwise: _elementwise,
     p.Linear: lambda e, i, op, x: e.weights.linear(i.tensor, x),
     p.Lookup: lambda e, i, op, indices: e.weights.lookup(i.tensor, indices),
     p.Norm: _norm,
-    p.Slice: lambda e, i, op, x: e.b("Slice", x, [op.start], [op.start + i.tensor.width], [1]),
+    Rotate: _rotate,
 }
 
 

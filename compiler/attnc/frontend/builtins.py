@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 from attnc.diagnostics import error
-from attnc.frontend import decoders, formulas, operators, tensors
-from attnc.frontend.calls import Call, Library
+from attnc.frontend import decoders, formulas, operators, runs, tensors
+from attnc.frontend.calls import Call, Library, Run
 from attnc.frontend.kinds import (
     COUNT,
     F32,
@@ -24,8 +25,9 @@ from attnc.frontend.kinds import (
     list_of,
     optional,
 )
-from attnc.frontend.values import Borrow, Builtin, Record, Term, Value
+from attnc.frontend.values import Borrow, Builtin, Record, Term, Value, is_number
 from attnc.ir.attention import Group, Rotation
+from attnc.ir.program import Tensor, Weight
 from attnc.options import choose
 from attnc.targets.table import NAMES
 
@@ -76,7 +78,23 @@ def fold(call: Call) -> Value:
     return result
 
 
+def _on_tensors_too(on_numbers: Run) -> Run:
+    @functools.wraps(on_numbers)
+    def run(call: Call) -> Value:
+        is_tensor = isinstance(call.given["x"].value, Tensor | Weight)
+        return tensors.activation(call) if is_tensor else on_numbers(call)
+
+    return run
+
+
 @_LIBRARY.function("x")
+@_on_tensors_too
+def exp(call: Call) -> Value:
+    return operators.calculate("**", math.e, call.get("x", NUMBER), call.span)
+
+
+@_LIBRARY.function("x")
+@_on_tensors_too
 def sqrt(call: Call) -> Value:
     if (x := call.get("x", NUMBER)) < 0:
         raise error(f"{x} has no square root", call.at("x"))
@@ -84,6 +102,7 @@ def sqrt(call: Call) -> Value:
 
 
 @_LIBRARY.function("x")
+@_on_tensors_too
 def log(call: Call) -> Value:
     if (x := call.get("x", NUMBER)) <= 0:
         raise error(f"{x} has no logarithm", call.at("x"))
@@ -91,6 +110,7 @@ def log(call: Call) -> Value:
 
 
 @_LIBRARY.function("x")
+@_on_tensors_too
 def floor(call: Call) -> Value:
     return operators.checked_number(math.floor(call.get("x", NUMBER)), call.span)
 
@@ -101,10 +121,22 @@ def ceil(call: Call) -> Value:
 
 
 @_LIBRARY.function("x")
+@_on_tensors_too
 def abs_(call: Call) -> Value:
     if isinstance(x := call.given["x"].value, Term):
         return formulas.arithmetic("max", x, formulas.negative(x, call.span), call.span)
     return abs(call.get("x", NUMBER))
+
+
+@_LIBRARY.function("x", low=None, high=None)
+def clamp(call: Call) -> Value:
+    x, low, high = call.given["x"], call.given["low"], call.given["high"]
+    if is_number(low.value) and is_number(high.value) and low.value > high.value:
+        raise error(f"`low` is {low.value}, which is above `high`, {high.value}", call.span)
+    for operator, bound in (("max", low), ("min", high)):
+        if bound.value is not None:
+            x = Given(operators.binary(call.evaluator, operator, x, bound, call.span), x.span)
+    return x.value
 
 
 def _extreme(call: Call) -> Value:
@@ -168,5 +200,6 @@ BUILTINS: Mapping[str, Value] = {
     **_LIBRARY,
     **formulas.LIBRARY,
     **tensors.LIBRARY,
+    **runs.LIBRARY,
     **decoders.LIBRARY,
 }

@@ -69,9 +69,12 @@ class Evaluator:
         assert self.trace, "tensors come only from the inputs of a trace"
         if len(self.trace.places) >= limits.TENSORS:
             raise error(f"a program may have at most {limits.TENSORS:,} tensors", span)
-        in_f32 = self.context.in_f32 and not isinstance(op, Input)
+        exact = self.trace.is_exact(op, inputs)
+        in_f32 = exact or (self.context.in_f32 and not isinstance(op, Input))
         made = Tensor(op, inputs, width, self.context.prefix, in_f32)
         self.trace.places[made] = self._place(span)
+        if exact:
+            self.trace.exact.add(made)
         return made
 
     def input(self, name: Any, width: int, span: Span) -> Tensor:

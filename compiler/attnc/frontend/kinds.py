@@ -120,7 +120,9 @@ WHOLE: Kind[int] = kind("a whole number", is_whole)
 COUNT = whole(1)
 INDEX = whole(0)
 TOKENS = list_of("a list of token ids", INDEX)
-TENSOR: Kind[Tensor] = kind("a tensor", lambda v: isinstance(v, Tensor) and v.width > 0)
+TENSOR: Kind[Tensor] = kind(
+    "a tensor", lambda v: isinstance(v, Tensor) and v.width > 0 and v.has_rows
+)
 INDICES: Kind[Tensor] = kind(
     "indices, such as the tokens", lambda v: isinstance(v, Tensor) and v.width == 0
 )

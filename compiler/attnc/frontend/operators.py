@@ -25,7 +25,7 @@ from attnc.frontend.values import (
     is_whole,
 )
 from attnc.ir.attention import Group, Layer, PlainLayer
-from attnc.ir.program import Tensor, Weight
+from attnc.ir.program import Activation, Tensor, Weight
 from attnc.syntax import tree
 
 _COMPARISONS: Mapping[str, Callable[[Any, Any], Any]] = {
@@ -61,13 +61,13 @@ def binary(evaluator: Evaluation, operator: str, left: Given, right: Given, span
     if is_number(a) and is_number(b):
         if operator in _COMPARISONS:
             return _COMPARISONS[operator](a, b)
-        return _calculate(operator, a, b, span)
+        return calculate(operator, a, b, span)
     if all(is_number(value) or isinstance(value, Term) for value in (a, b)):
         build = formulas.compare if operator in _COMPARISONS else formulas.arithmetic
         return build(operator, formulas.as_term(left, ""), formulas.as_term(right, ""), span)
     if operator in ("==", "!="):
         return _equal(evaluator, a, b, span) == (operator == "==")
-    if operator in ("+", "-", "*", "/") and (isinstance(a, Tensor) or isinstance(b, Tensor)):
+    if operator not in ("//", "%", "**") and (isinstance(a, Tensor) or isinstance(b, Tensor)):
         return tensors.elementwise(evaluator, operator, left, right, span)
     if operator == "+" and isinstance(a, tuple) and isinstance(b, tuple):
         evaluator.make_room(len(a) + len(b), span)
@@ -86,6 +86,9 @@ def negative(evaluator: Evaluation, given: Given, span: Span) -> Value:
         return formulas.negative(value, span)
     if isinstance(value, Tensor):
         return tensors.elementwise(evaluator, "*", given, Given(-1, span), span)
+    if isinstance(value, Weight):
+        x = tensors.operand(evaluator, given)
+        return evaluator.tensor(Activation("neg"), (x,), x.width, span)
     raise error(f"`-` does not work on {describe(value)}", span)
 
 
@@ -129,7 +132,7 @@ def checked_number(value: float, span: Span) -> float:
     return value
 
 
-def _calculate(operator: str, a: float, b: float, span: Span) -> float:
+def calculate(operator: str, a: float, b: float, span: Span) -> float:
     try:
         endless = operator == "**" and is_whole(a) and abs(a) > 1 and b > 64
         result = math.inf if endless else _ARITHMETIC[operator](a, b)

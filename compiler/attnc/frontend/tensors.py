@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 from attnc.diagnostics import Span, error
 from attnc.frontend.calls import Call, Evaluation, Library
@@ -11,7 +11,6 @@ from attnc.frontend.kinds import (
     COUNT,
     F32,
     FLAG,
-    INDEX,
     INDICES,
     POSITIVE,
     SMALLEST_F32,
@@ -36,40 +35,57 @@ def elementwise(
 ) -> Tensor:
     if operator == "/" and is_number(right.value) and abs(right.value) < SMALLEST_F32:
         raise error("this divides by zero", span)
-    a, b = (_operand(evaluator, given) for given in (left, right))
+    a, b = (operand(evaluator, given) for given in (left, right))
     rows = max(t.width for t in (a, b) if not isinstance(t.op, ops.Constant))
     if not {a.width, b.width} <= {1, rows}:
         raise error(f"`{operator}` gets widths {a.width} and {b.width}, which differ", span)
     return evaluator.tensor(ops.Elementwise(operator), (a, b), rows, span)
 
 
-def _operand(evaluator: Evaluation, given: Given) -> Tensor:
+def operand(evaluator: Evaluation, given: Given) -> Tensor:
     value = given.value
     if isinstance(value, Tensor) and value.width:
         return value
-    if isinstance(value, Weight) and len(value.shape) == 1:
-        return evaluator.tensor(ops.Constant(value), (), value.shape[0], given.span)
+    if isinstance(value, Weight):
+        width = COUNT.take(Given(math.prod(value.shape), given.span), "a weight's size")
+        return evaluator.tensor(ops.Constant(value), (), width, given.span)
     if is_number(value):
         number = float(F32.take(given, "a tensor's operand"))
         return evaluator.tensor(ops.Constant(number), (), 1, given.span)
     raise error(
         f"arithmetic on a tensor cannot use {describe(value)}",
         given.span,
-        "it takes tensors, numbers, and weights of shape [1] or [width]",
+        "it takes tensors, numbers, and weights of 1 or `width` elements",
     )
 
 
-def _weight(call: Call, name: str, *shape: int) -> Weight:
+def named_weight(call: Call, name: str, *shape: int) -> Weight:
     full = call.evaluator.text(call.evaluator.context.qualify(name), call.span)
     return Weight(full, shape, call.span, call.evaluator.origin or call.span)
 
 
 def _part(call: Call, part: str, *shape: int) -> Weight:
-    return _weight(call, f"{call.get('name', TEXT)}.{part}".removeprefix("."), *shape)
+    return named_weight(call, f"{call.get('name', TEXT)}.{part}".removeprefix("."), *shape)
 
 
-def _make(call: Call, op: ops.Op, width: int, *inputs: Tensor) -> Tensor:
+def make(call: Call, op: ops.Op, width: int, *inputs: Tensor) -> Tensor:
     return call.evaluator.tensor(op, inputs, width, call.span)
+
+
+def row_or_weight(call: Call) -> Tensor:
+    """The argument `x`: a tensor, a weight, or a function of a weight."""
+    given = call.given["x"]
+    if isinstance(given.value, Weight) or (isinstance(given.value, Tensor) and given.value.width):
+        return operand(call.evaluator, given)
+    return call.get("x", TENSOR)
+
+
+def run_length(call: Call, x: Tensor) -> int:
+    """The argument `per`, which is the whole row if it is `none`."""
+    per = call.get("per", optional(COUNT)) or x.width
+    if x.width % per:
+        raise error(f"`per` is {per}, which does not divide the width {x.width}", call.at("per"))
+    return per
 
 
 @LIBRARY.function("name", "shape")
@@ -77,7 +93,7 @@ def weight(call: Call) -> Value:
     shape = call.get("shape", list_of("a list of positive whole numbers", COUNT))
     if not 1 <= len(shape) <= 4:
         raise error(f"a weight has 1 to 4 axes, not {len(shape)}", call.at("shape"))
-    return _weight(call, call.get("name", TEXT), *shape)
+    return named_weight(call, call.get("name", TEXT), *shape)
 
 
 @LIBRARY.function("indices", "table")
@@ -87,7 +103,7 @@ def lookup(call: Call) -> Value:
         raise error("a table needs at least two axes, [rows, width]", call.at("table"))
     row = Given(math.prod(table.shape[1:]), call.at("table"))
     width = COUNT.take(row, "the width of a table's row")
-    return _make(call, ops.Lookup(table), width, indices)
+    return make(call, ops.Lookup(table), width, indices)
 
 
 @LIBRARY.function("tokens")
@@ -103,48 +119,40 @@ def linear(call: Call) -> Value:
     transposed = call.get("transposed", FLAG)
     matrix = _part(call, "weight", *((x.width, width) if transposed else (width, x.width)))
     bias = _part(call, "bias", width) if call.get("bias", FLAG) else None
-    return _make(call, ops.Linear(matrix, bias, transposed), width, x)
+    return make(call, ops.Linear(matrix, bias, transposed), width, x)
 
 
 @LIBRARY.function("x", name=None, eps=1e-6, per=None, offset=0)
 def rms_norm(call: Call) -> Value:
+    return _norm(call, "rms", bias=False)
+
+
+@LIBRARY.function("x", name=None, eps=1e-5, bias=True, per=None, offset=0)
+def layer_norm(call: Call) -> Value:
+    return _norm(call, "layer", bias=call.get("bias", FLAG))
+
+
+def _norm(call: Call, kind: Any, *, bias: bool) -> Tensor:
     x = call.get("x", TENSOR)
-    per = call.get("per", optional(COUNT)) or x.width
-    if x.width % per:
-        raise error(f"`per` is {per}, which does not divide the width {x.width}", call.at("per"))
+    per = run_length(call, x)
     named = call.get("name", optional(TEXT)) is not None
     eps, offset = float(call.get("eps", POSITIVE)), float(call.get("offset", F32))
     if offset and not named:
         raise error("`offset` is added to a weight, so it needs a `name`", call.at("offset"))
     scale = _part(call, "weight", per) if named else None
-    return _make(call, ops.Norm("rms", scale, None, eps, per, offset), x.width, x)
+    shift = _part(call, "bias", per) if named and bias else None
+    return make(call, ops.Norm(kind, scale, shift, eps, per, offset), x.width, x)
 
 
-@LIBRARY.function("x", "name", eps=1e-5, bias=True)
-def layer_norm(call: Call) -> Value:
-    x, eps = call.get("x", TENSOR), float(call.get("eps", POSITIVE))
-    bias = _part(call, "bias", x.width) if call.get("bias", FLAG) else None
-    norm = ops.Norm("layer", _part(call, "weight", x.width), bias, eps, x.width, 0.0)
-    return _make(call, norm, x.width, x)
-
-
-def _activation(call: Call) -> Value:
-    x = call.get("x", TENSOR)
+def activation(call: Call) -> Value:
+    """The function that the call names, of each element."""
+    x = row_or_weight(call)
     name: Any = call.name
-    return _make(call, ops.Activation(name), x.width, x)
+    return make(call, ops.Activation(name), x.width, x)
 
 
-for _name in get_args(get_type_hints(ops.Activation)["name"]):
-    LIBRARY[_name] = Builtin(_name, ("x",), {}, _activation)
-
-
-@LIBRARY.function("x", "start", "width")
-def slice_(call: Call) -> Value:
-    x, start, width = call.get("x", TENSOR), call.get("start", INDEX), call.get("width", COUNT)
-    if start + width > x.width:
-        message = f"this slice ends at {start + width}, beyond the tensor's width of {x.width}"
-        raise error(message, call.span)
-    return x if width == x.width else _make(call, ops.Slice(start), width, x)
+for _name in ("silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid", "softplus"):
+    LIBRARY[_name] = Builtin(_name, ("x",), {}, activation)
 
 
 @LIBRARY.function("x")
@@ -181,10 +189,10 @@ def attend(call: Call) -> Value:
     if sinks and sinks.shape != (group.heads,):
         message = f"`sinks` has the shape {list(sinks.shape)}, but needs [{group.heads}]"
         raise error(message, call.at("sinks"), "it holds one logit for each query head")
-    return _make(call, ops.Attend(layer, sinks), inputs[0].width, *inputs)
+    return make(call, ops.Attend(layer, sinks), inputs[0].width, *inputs)
 
 
 @LIBRARY.function("x")
 def with_media(call: Call) -> Value:
     x, trace = call.get("x", TENSOR), call.evaluator.trace
-    return _make(call, ops.WithMedia(), x.width, x) if trace and trace.takes_media else x
+    return make(call, ops.WithMedia(), x.width, x) if trace and trace.takes_media else x

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from attnc.diagnostics import Span, error
 from attnc.frontend.kinds import TENSOR, Given
-from attnc.ir.program import Program, Tensor
+from attnc.ir.program import Constant, Op, Program, Tensor
+from attnc.ir.runs import Numbers
 
 
 @dataclass
@@ -16,6 +17,12 @@ class Trace:
     takes_media: bool = False
     places: dict[Tensor, Span] = field(default_factory=dict)
     inputs: dict[str, Tensor] = field(default_factory=dict)
+    exact: set[Tensor] = field(default_factory=set)
+
+    def is_exact(self, op: Op, inputs: tuple[Tensor, ...]) -> bool:
+        """Whether a tensor comes from positions and constants alone, and so stays f32."""
+        known = [x in self.exact or isinstance(x.op, Constant) for x in inputs]
+        return isinstance(op, Numbers) or (bool(known) and all(known))
 
     def program(self, result: Given, what: str) -> Program:
         """Only what the result depends on."""

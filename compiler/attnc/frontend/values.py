@@ -146,6 +146,8 @@ def describe(value: Value) -> str:
             return f'the text "{value[:60]}"'
         case ():
             return "an empty list"
+        case Tensor(has_rows=False):
+            return "a function of a weight"
         case Tensor(width=width):
             return f"a tensor of width {width}" if width else "indices"
         case Medium(kind):

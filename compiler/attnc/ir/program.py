@@ -8,11 +8,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from attnc.diagnostics import Span
 from attnc.ir.attention import Layer
 from attnc.ir.state import State
+
+Comparison = Literal["<", "<=", ">", ">="]
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,12 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class Activation(Op):
-    name: Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
+    """A function of each element."""
+
+    name: Literal[
+        "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid",
+        "softplus", "exp", "log", "sqrt", "abs", "floor", "neg",
+    ]  # fmt: skip
 
     mixes_rows = False
     states = ()
@@ -115,9 +122,9 @@ class Activation(Op):
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """Two inputs of one width, or one of width 1. At least one of them has a row for each token."""
+    """Two inputs of one width, or one of width 1. A comparison gives 1 or 0."""
 
-    operator: Literal["+", "-", "*", "/"]
+    operator: Literal["+", "-", "*", "/", "min", "max"] | Comparison
 
     mixes_rows = False
     states = ()
@@ -126,7 +133,7 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """An operand of `Elementwise`: the same number, or weight of rank 1, for every row."""
+    """The same number, or flattened weight, for every row."""
 
     value: float | Weight
 
@@ -140,7 +147,10 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
+    """Elements from `start` on, of the row or of each run of `per`."""
+
     start: int
+    per: int | None = None
 
     mixes_rows = False
     states = ()
@@ -184,13 +194,21 @@ class WithMedia(Op):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`path` is the enclosing `within` scope. An `in_f32` tensor is f32 on every target."""
+    """`path` is the enclosing `within` scope. An `in_f32` tensor is f32 on every target.
+
+    One that is made from constants alone `has_rows` false: its one row stands for every token's.
+    """
 
     op: Op
     inputs: tuple[Tensor, ...] = field(repr=False)
     width: int
     path: str
     in_f32: bool
+    has_rows: bool = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        given = not self.inputs and not isinstance(self.op, Constant)
+        object.__setattr__(self, "has_rows", given or any(x.has_rows for x in self.inputs))
 
 
 @dataclass(frozen=True)
@@ -210,6 +228,10 @@ class Program:
             if step in needed:
                 needed.update(step.inputs)
         return [step for step in self.tensors if step in needed]
+
+
+def compares(op: Op) -> bool:
+    return isinstance(op, Elementwise) and op.operator in get_args(Comparison)
 
 
 def weights_of(tensors: Iterable[Tensor]) -> tuple[Weight, ...]:

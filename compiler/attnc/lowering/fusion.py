@@ -52,7 +52,7 @@ def _has_room(lowered: LoweredModel, total: p.Tensor) -> bool:
         and (product.bias, product.members, lowered.readers[linear]) == (None, (linear,), 1)
         and base.width == linear.width
         and base.in_f32 == linear.in_f32 == total.in_f32
-        and not isinstance(base.op, p.Constant)
+        and base.has_rows
         and instructions[total].last_only == instructions[linear].last_only
     )
 

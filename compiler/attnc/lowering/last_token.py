@@ -28,7 +28,7 @@ def slice_last_token(lowered: LoweredModel, *, queries: bool = False) -> Lowered
     for product in lowered.storage.products.values():
         if whole.intersection(product.members):  # it cannot run on two sets of rows
             whole.update(product.members)
-    last = (tensor for tensor in tensors if tensor not in whole)
+    last = (tensor for tensor in tensors if tensor not in whole or not tensor.has_rows)
     return lowered.with_instructions(
         {tensor: replace(lowered.instructions[tensor], last_only=True) for tensor in last}
     )

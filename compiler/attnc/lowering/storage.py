@@ -15,7 +15,7 @@ from typing import Literal
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.ir.model import Model
-from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight
+from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight, compares
 from attnc.lowering.quantisation import choose_packings, heads_of, matrix_of
 from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
@@ -282,7 +282,8 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
             yield tensor.op.sinks, "f32", 0.0
         for operand in tensor.inputs:
             if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
-                yield operand.op.value, "f32" if tensor.in_f32 else dtype, 0.0
+                wide = tensor.in_f32 or compares(tensor.op)
+                yield operand.op.value, "f32" if wide else dtype, 0.0
 
 
 def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from attnc.ir import program as p
+from attnc.ir import runs
 from attnc.ir.model import Model
 from attnc.lowering.program import Copy, Instruction, LoweredModel, Number
 from attnc.lowering.rules import Rule
@@ -12,6 +14,8 @@ from attnc.options import DType
 from attnc.planning.request import Request
 
 _F16_NORMAL = (2.0**-14, 65504.0)
+# These lose too much in 16 bits, or have no kernel there.
+_WIDE_FUNCTIONS = ("softplus", "exp", "log", "sqrt", "floor")
 
 
 def instructions_of(model: Model, dtype: DType) -> dict[p.Tensor, Instruction]:
@@ -29,10 +33,12 @@ def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:
         compute = dtype  # as caches and the embedding graph's output are
     elif isinstance(op, p.Norm):
         compute = "f32"  # the square of an ordinary activation overflows f16
+    elif _is_wide(op):
+        compute = "f32"
     elif isinstance(op, p.Elementwise):
         left, right = map(_number, tensor.inputs)
         # ORT would remove a step that does nothing, and can break its own fusions in doing so.
-        neutral = 0 if op.operator in "+-" else 1
+        neutral = {"+": 0, "-": 0, "*": 1, "/": 1}.get(op.operator, math.nan)
         if right == neutral or (left == neutral and op.operator in "+*"):
             kept = tensor.inputs[0 if right == neutral else 1]
             return Instruction(tensor, Copy(), (kept,), element, element)
@@ -59,6 +65,12 @@ NARROW_NORMS: Rule[LoweredModel] = Rule(
     _narrow_norms,
     obstacles=lambda request, _: [(request.target.dtype == "f32", "the dtype is f32")],
 )
+
+
+def _is_wide(op: p.Op) -> bool:
+    if isinstance(op, p.Activation):
+        return op.name in _WIDE_FUNCTIONS
+    return p.compares(op) or isinstance(op, runs.Sum | runs.Softmax | runs.TopK)
 
 
 def _number(tensor: p.Tensor) -> float | None:

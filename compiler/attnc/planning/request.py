@@ -12,6 +12,7 @@ from attnc.ir.attention import Group
 from attnc.ir.model import Spec
 from attnc.ir.program import Attend, Input, Lookup
 from attnc.ir.proofs import MaskFacts, analyse, check_range
+from attnc.ir.runs import Rotate
 from attnc.options import Io, Need
 from attnc.targets.target import Target
 
@@ -100,6 +101,8 @@ def _limits(spec: Spec) -> list[tuple[int, str]]:
         if isinstance(tensor.op, Lookup) and tensor.inputs[0].op == Input("positions"):
             table = tensor.op.table
             limits.append((table.shape[0], f"the {table.shape[0]} rows of `{table.name}`"))
+        if isinstance(tensor.op, Rotate) and (limit := tensor.op.rotation.limit):
+            limits.append((limit, f"the {limit} positions that the rotation of `rotate` suits"))
     for group in spec.model.groups:
         if group.rope and (limit := group.rope.limit):
             why = (

@@ -5,34 +5,22 @@ It shares no code with emission, so the two agree only if both follow the langua
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from attnc.ir import program as ops
-from attnc.ir.attention import Group, Layer, Rotation
+from attnc.ir.attention import Group, Layer
 from attnc.ir.model import Model
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
 from attnc.runtime.session import Array, MediaInputs
 from attnc.verification import numpy_masks
 from attnc.verification.inside import Inside, layer_outputs
+from attnc.verification.numpy_rows import rotated, within_rows
 
 _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
-_erf = np.vectorize(math.erf, otypes=[np.float64])
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: (
-        x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-    ),
-}
-_ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
 
 @dataclass(frozen=True)
@@ -124,14 +112,9 @@ class _Run:
                 return np.asarray(_product(operands[0], matrix) + (self.read(bias) if bias else 0))
             case ops.Norm() as norm:
                 return self.normalised(norm, operands[0])
-            case ops.Activation(name):
-                return _ACTIVATIONS[name](operands[0])
-            case ops.Elementwise(operator):
-                return np.asarray(_ARITHMETIC[operator](*operands))
             case ops.Constant(value):
-                return np.array(self.read(value) if isinstance(value, Weight) else value, float)
-            case ops.Slice(start):
-                return operands[0][:, start : start + tensor.width]
+                numbers = self.read(value) if isinstance(value, Weight) else value
+                return np.array(numbers, float).reshape(1, -1)
             case ops.Attend(layer, sinks):
                 return self.attended(layer, self.read(sinks) if sinks else None, *operands)
             case ops.WithMedia():
@@ -139,7 +122,7 @@ class _Run:
                 for token, features in self.features.items():
                     merged[self.inputs["tokens"] == token] = features
                 return merged
-        raise NotImplementedError(tensor.op)
+        return within_rows(tensor.op, operands, tensor.width)
 
     def normalised(self, norm: ops.Norm, x: Array) -> Array:
         runs = x.reshape(len(x), -1, norm.per)
@@ -194,18 +177,6 @@ def attention(
     return np.concatenate(parts, axis=1)
 
 
-def rotated(x: Array, rope: Rotation | None) -> Array:
-    if rope is None:
-        return x
-    pairs = np.arange(len(rope.frequencies))
-    first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
-    turn = rope.scale * np.exp(1j * np.outer(np.arange(x.shape[1]), rope.frequencies))
-    turned = (x[..., first] + 1j * x[..., second]) * turn
-    result = x.copy()
-    result[..., first], result[..., second] = turned.real, turned.imag
-    return result
-
-
 def _split(x: Array, heads: int) -> Array:
     return x.reshape(len(x), heads, -1).transpose(1, 0, 2)
 
@@ -227,4 +198,4 @@ def _row_wise_tail(program: Program) -> set[Tensor]:
 
 
 def _enters(operand: Tensor, user: Tensor, tail: set[Tensor]) -> bool:
-    return user in tail and operand not in tail and not isinstance(operand.op, ops.Constant)
+    return user in tail and operand not in tail and operand.has_rows
