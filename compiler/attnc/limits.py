@@ -17,4 +17,5 @@ BLOCKS = 128  # of each of attention groups, targets and features
 LAYERS = 1024
 HEADS = 1024
 HEAD_DIM = 4096
+EXPERTS = 4096  # in a layer
 MISTAKES = 20  # shown at once

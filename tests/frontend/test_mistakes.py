@@ -131,7 +131,7 @@ CASES = {
     ],
     "tensors": [
         block('x + linear(x, "up", 64)'),
-        block('x * [1, 2]'),
+        block("x * [1, 2]"),
         block('x * (1 + weight("w", [32]))'),
         block("x / 0"),
         block("x * 1e39"),

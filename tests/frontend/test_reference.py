@@ -38,7 +38,7 @@ def test_built_ins_have_the_documented_signatures():
         )
         written = re.search(rf"`{name}\({pattern}\)`", PAGE)
         assert written, name
-        constants = {"true": True, "false": False, "none": None, "[]": ()}
+        constants = {"true": True, "false": False, "none": None, "[]": (), '"experts"': "experts"}
         defaults = [constants[t] if t in constants else float(t) for t in written.groups()]
         assert defaults == list(value.defaults.values()), name
 

@@ -18,11 +18,12 @@ pytestmark = needs_releases
 @pytest.mark.parametrize("pin", PINS)
 def test_a_guard_names_the_release_or_is_folded_away(pin, capability):
     target = bare_release("cpu", pin)[0]
-    needed = replace(target, dtype="f16").first_with(capability)
+    where = {"provider": "cuda", "opset": 24} if capability == "moe" else {}
+    needed = replace(target, dtype="f16", **where).first_with(capability)
     outcome = on_cpu(pin)(jobs.run_guard, guarded_model(capability, needed, target))
     if PINS.index(pin) >= PINS.index(needed):
         assert outcome == ["Abs", "Neg"]
-    elif pin == "1.23" and "nonpad" in capability:
+    elif pin == "1.23" and capability in ("nonpad", "causal_nonpad", "moe"):
         assert isinstance(outcome, str)  # opset 23 has no such input
     else:
         assert f"needs ONNX Runtime {needed} or later" in outcome

@@ -55,6 +55,7 @@ CUDA = Backend(
     exact_options={"use_tf32": "0"},
     rules=(
         "fused_projections",
+        "fused_experts",
         "lean_step",
         "narrow_norms",
         "folded_heads",

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints import mxfp4
 from attnc.checkpoints.quantise import Floats, column_statistics, quantise, quantise_with_residue
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
@@ -54,6 +55,8 @@ def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
             encode = partial(_dense, item)
+        elif item.exact:
+            encode = partial(_exact, item)
         else:
             column_stats, gains = None, _gains(item, tensors)
             if item.column_stats:
@@ -116,6 +119,18 @@ def _quantised(
     if item.residue:
         pieces |= {item.residue.codes: residue.codes, item.residue.scales: residue.scales}
     return pieces
+
+
+def _exact(item: Quantised, part: Part, block: NDArray[Any]) -> _Pieces:
+    assert part.weight
+    if not (packed := mxfp4.as_bytes(block.astype(np.float32, copy=False))):
+        message = f"the spec says that `{part.weight.name}` is MXFP4, but it holds other values"
+        raise error(message, part.weight.origin, "write `mxfp4 = false`")
+    with np.errstate(over="ignore"):
+        scales = packed[1].astype(float_type(item.scales.element))
+    if not _finite(scales):
+        raise _overflow(part, block, item.scales.element, "use `--dtype bf16` or `f32`")
+    return {item.codes: packed[0], item.scales: scales}
 
 
 def _finite(block: NDArray[Any]) -> bool:

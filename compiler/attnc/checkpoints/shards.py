@@ -22,6 +22,8 @@ from attnc.textfiles import read_json
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOATS = {"F32": 4, "F16": 2, "BF16": 2}  # bytes in each
+BYTES = "U8"
+BLOCK_ELEMENTS = 1 << 18  # read at a time
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "attnc never loads a pickle, which can run code; convert the checkpoint to safetensors"
 
@@ -42,7 +44,8 @@ class Entry:
 
     def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
         """Rows `first` up to `last` of the tensor seen as `count` rows, in its own element type."""
-        dtype, width = float_type(self.dtype), math.prod(self.shape) // count
+        dtype = np.dtype(np.uint8) if self.dtype == BYTES else float_type(self.dtype)
+        width = math.prod(self.shape) // count
         with self.file.open("rb", buffering=0) as file:
             if not transposed:
                 block = np.empty((last - first, width), dtype)
@@ -162,7 +165,8 @@ def _entry(path: Path, name: str, data: object, base: int) -> Entry:
             and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end))
             and start <= end
         ):
-            if dtype in FLOATS and math.prod(shape) * FLOATS[dtype] != end - start:
+            size = 1 if dtype == BYTES else FLOATS.get(dtype)
+            if size and math.prod(shape) * size != end - start:
                 raise _damaged(path, f"`{name}` has {end - start:,} bytes for {dtype} {shape}")
             return Entry(name, path, dtype, tuple(shape), base + start, base + end)
     raise _damaged(path, f"`{name}` lacks a valid dtype, shape or offsets")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,39 +14,56 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints.shards import FLOATS, Entry, read_entries
+from attnc.checkpoints.shards import BLOCK_ELEMENTS, BYTES, FLOATS, Entry, read_entries
+from attnc.checkpoints.stacks import Layout, layout_in, layouts
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
+from attnc.ir.experts import Experts
 from attnc.ir.model import Model
-from attnc.ir.program import Linear, Lookup, Weight
+from attnc.ir.program import Linear, Lookup, Weight, weights_of
 from attnc.lowering.storage import Part
 
-BLOCK_ELEMENTS = 1 << 18
 _MOST_REPORTED = 6
 _HEAD = "lm_head.weight"  # transformers' name
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """`entries` has each weight of the model by name. `notes` tell what was left out on purpose."""
+    """`entries` has each weight of the model by name. `notes` tell what was left out on purpose.
+
+    In place of a stack of experts' weights it has the tensors of that stack's layout.
+    """
 
     entries: Mapping[str, Entry]
     notes: tuple[str, ...]
+    stacks: Mapping[str, Layout] = field(default_factory=dict)
 
     def read(self, weight: Weight) -> NDArray[np.float32]:
         """A whole weight, in the checkpoint's shape."""
+        if weight.name in self.stacks:
+            return self.stacks[weight.name].read(self.entries)
         return self.entries[weight.name].rows(1, 0, 1).astype(np.float32).reshape(weight.shape)
 
     def blocks(self, part: Part) -> Iterator[NDArray[Any]]:
         """A part's rows, a bounded number at a time, in the checkpoint's element type."""
         if part.weight is None:
             return iter([np.zeros((part.rows, 1), np.float32)])
+        if part.stacked:
+            return self.stacks[part.weight.name].blocks(self.entries, part.interleaved)
         return _blocks(self.entries[part.weight.name], part.rows, part.transposed)
 
 
 def open_checkpoint(folder: Path, model: Model) -> Tensors:
     """Read the headers, and check that the model uses each tensor and finds each that it needs."""
-    wanted = {weight.name: weight for weight in model.weights}
-    found = _renamed(_with_prefix(read_entries(folder), model), model.renames, wanted)
+    tensors = [tensor for program in model.programs for tensor in program.tensors]
+    plain = weights_of(tensor for tensor in tensors if not isinstance(tensor.op, Experts))
+    stacks = [stack for t in tensors if isinstance(t.op, Experts) for stack in t.op.stacks]
+    possible = {w.name for stack in stacks for layout in layouts(stack) for w in layout.weights}
+    possible |= {weight.name for weight in plain}
+    found = _renamed(_with_prefix(read_entries(folder), model, possible), model.renames, possible)
+    laid_out = {stack.weight.name: layout_in(found, stack) for stack in stacks}
+    of_experts = {w: layout for layout in laid_out.values() for w in layout.weights}
+    packed = {weight for weight, layout in of_experts.items() if layout.in_bytes}
+    wanted = {weight.name: weight for weight in (*plain, *of_experts)}
     for table in _tied_tables(model):
         if table.name not in found and _HEAD in found and _HEAD not in wanted:
             found[table.name] = found.pop(_HEAD)
@@ -63,12 +80,12 @@ def open_checkpoint(folder: Path, model: Model) -> Tensors:
         if names and ignored.note:
             notes.append(ignored.note)
 
-    problems = _report(_mismatches(model, found, spare))
+    problems = _report(_mismatches(wanted.values(), packed, found, spare))
     # After a mismatch the spare tensors are mostly its echo, such as the same one misspelt.
     problems = problems or _report(_unused(model, found, spare))
     if problems:
         raise AttncError(*problems)
-    return Tensors({name: found[name] for name in wanted}, tuple(dict.fromkeys(notes)))
+    return Tensors({name: found[name] for name in wanted}, tuple(dict.fromkeys(notes)), laid_out)
 
 
 def possible_notes(model: Model) -> list[str]:
@@ -90,9 +107,8 @@ def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArr
         yield from (read[start : start + step] for start in range(0, len(read), step))
 
 
-def _with_prefix(entries: Mapping[str, Entry], model: Model) -> dict[str, Entry]:
+def _with_prefix(entries: Mapping[str, Entry], model: Model, wanted: set[str]) -> dict[str, Entry]:
     """A model that was saved without its head lacks the first part of every name."""
-    wanted = {weight.name for weight in model.weights}
     prefix = model.weights[0].name.partition(".")[0] + "."
 
     def known(name: str) -> bool:
@@ -113,7 +129,7 @@ def _tied_tables(model: Model) -> list[Weight]:
 
 
 def _renamed(
-    entries: Mapping[str, Entry], renames: Iterable[tuple[str, str]], wanted: Mapping[str, Weight]
+    entries: Mapping[str, Entry], renames: Iterable[tuple[str, str]], wanted: Collection[str]
 ) -> dict[str, Entry]:
     """A tensor keeps its name if the model knows it, and else takes the first rename that fits."""
     found = {name: entry for name, entry in entries.items() if name in wanted}
@@ -125,10 +141,14 @@ def _renamed(
 
 
 def _mismatches(
-    model: Model, found: Mapping[str, Entry], spare: Mapping[str, Entry]
+    weights: Iterable[Weight],
+    packed: Collection[Weight],
+    found: Mapping[str, Entry],
+    spare: Mapping[str, Entry],
 ) -> Iterator[Diagnostic]:
+    """The `packed` weights are bytes, and the others floats."""
     hinted: set[str] = set()
-    for weight in model.weights:
+    for weight in weights:
         entry = found.get(weight.name)
         named = (f"named at {weight.span}",) if weight.span != weight.origin else ()
         if entry is None:
@@ -137,7 +157,10 @@ def _mismatches(
             if _kind(weight.name) not in hinted and len(hinted) < _MOST_REPORTED:
                 hinted.add(_kind(weight.name))  # the search is too slow to do for every layer
                 hint = did_you_mean(weight.name, (e.name for e in spare.values())) or hint
-        elif entry.dtype not in FLOATS:
+        elif weight in packed and entry.dtype != BYTES:
+            message = f"`{entry.name}` is stored as {entry.dtype}, but MXFP4 tensors are {BYTES}"
+            hint = "compile the checkpoint as it was published"
+        elif weight not in packed and entry.dtype not in FLOATS:
             message = (
                 f"`{entry.name}` is stored as {entry.dtype}, and attnc reads F32, F16 and BF16"
             )

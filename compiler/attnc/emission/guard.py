@@ -75,7 +75,8 @@ def _finite_empty_row(b: Builder) -> Value:
 
 
 # Each gives [1, 1, queries, 1]. ORT folds constants with its CPU kernels on any provider, so on
-# CUDA a witness shows the release, not the kernel. One release mended the softcap and the scores.
+# CUDA a witness shows the release, not the kernel. One release mended the softcap and the scores,
+# and one the causal alignment and MoE.
 WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
     "nonpad": _nonpad,
@@ -87,4 +88,5 @@ WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "scores_masked": _softcap_order,
     "scores_softmax": _softcap_order,
     "gqa_window": _finite_empty_row,
+    "moe": _causal_alignment,
 }

@@ -78,11 +78,12 @@ class _Converter:
 
     def _external(self, value: Value) -> ir.ExternalTensor:
         dtype, shape = _dtype(value.element), ir.Shape(value.shape or ())
-        name = value.name if value.name in self._offsets else value.name.rpartition(VIEW)[0]
-        length = math.prod(shape.numpy()) * dtype.bitwidth // 8
-        return ir.ExternalTensor(
-            DATA_FILE, self._offsets[name], length, dtype, shape=shape, name=value.name
+        name, _, view = (
+            (value.name, "", "") if value.name in self._offsets else value.name.rpartition(VIEW)
         )
+        length = math.prod(shape.numpy()) * dtype.bitwidth // 8
+        start = self._offsets[name] + (int(view) * length if view.isdigit() else 0)
+        return ir.ExternalTensor(DATA_FILE, start, length, dtype, shape=shape, name=value.name)
 
 
 def _inline(constant: Inline) -> ir.Tensor[Any]:

@@ -116,6 +116,8 @@ def _totals(plan: Plan) -> Iterator[str]:
     operators = {
         "gqa": "GroupQueryAttention",
         "matmul_nbits": "MatMulNBits",
+        "moe": "MoE",
+        "qmoe": "QMoE",
         "gather_quantized": "GatherBlockQuantized",
     }
     if contrib := [op for name, op in operators.items() if name in plan.relies_on]:

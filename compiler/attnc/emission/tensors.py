@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from attnc.emission import rope, runs
+from attnc.emission import experts, rope, runs
 from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.weights import Weights
 from attnc.ir import program as p
 from attnc.ir.attention import Rotation
+from attnc.ir.experts import Experts
 from attnc.ir.runs import Rotate
+from attnc.lowering.experts import FusedExperts
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import Copy, Instruction, LinearAdd
 
@@ -35,8 +37,12 @@ class TensorEmitter:
 
     def emit(self, instruction: Instruction, inputs: Sequence[Value | None]) -> Value:
         """`inputs` has None in the place of a constant."""
-        pairs = zip(instruction.inputs, inputs, strict=True)
-        operands = [self._operand(source, value, instruction.compute) for source, value in pairs]
+        operands = [
+            self._operand(
+                source, value, "f32" if at in instruction.f32_inputs else instruction.compute
+            )
+            for at, (source, value) in enumerate(zip(instruction.inputs, inputs, strict=True))
+        ]
         op = instruction.op
         if on_runs := runs.EMITTERS.get(type(op)):
             return self.narrowed(instruction, on_runs(self.b, instruction, op, *operands))
@@ -100,6 +106,13 @@ def _rotate(e: TensorEmitter, i: Instruction, op: Rotate, x: Value, positions: V
     return b("Squeeze", x, [0])
 
 
+def _experts(e: TensorEmitter, i: Instruction, op: Experts | FusedExperts, *inputs: Value) -> Value:
+    with e.b.scope("experts"):
+        if isinstance(op, FusedExperts):
+            return e.narrowed(i, experts.fused_form(e.b, e.weights, i, op, *inputs))
+        return e.narrowed(i, experts.split_form(e.b, e.weights, e.run, i, op, *inputs))
+
+
 def _linear_add(e: TensorEmitter, i: Instruction, op: LinearAdd, x: Value, addend: Value) -> Value:
     with e.b.scope(f"{scope_of(op.linear)}/residual"):
         return e.weights.linear_onto(op.linear, x, addend)
@@ -125,6 +138,8 @@ def _norm(e: TensorEmitter, i: Instruction, op: p.Norm, x: Value) -> Value:
 # Each takes the emitter, the instruction, its operation, and its operands as `compute`.
 _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Copy: lambda e, i, op, x: x,
+    Experts: _experts,
+    FusedExperts: _experts,
     LinearAdd: _linear_add,
     p.Activation: _activation,
     p.Elementwise: _elementwise,

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
 from attnc.ir.program import Tensor, Weight
 from attnc.lowering.quantisation import SHORTLIST
-from attnc.lowering.storage import Blob, Dense, Quantised, Storage
+from attnc.lowering.storage import Blob, Dense, Quantised, Storage, Stored, StoredExperts
 
-# A second name and shape for the same bytes of the data file: `name@view`.
+# A second name and shape for the same bytes of the data file: `name@view`. If the view is a
+# number, the bytes are cut into pieces of its size, and it is that piece.
 VIEW = "@"
 
 _CONTRIB = "com.microsoft"
@@ -67,6 +69,41 @@ class Weights:
         vectors = self._storage.vectors
         stored = vectors.get((weight, element, offset)) or vectors[weight, "f32", offset]
         return self._stored(stored.blob, element)
+
+    def of_experts(self, t: Tensor) -> StoredExperts:
+        return self._storage.experts[t]
+
+    def stack(self, blob: Blob, experts: StoredExperts, element: Element | None = None) -> Value:
+        """[experts, out], or [experts, out, the rest]."""
+        rows, *rest = blob.shape
+        shape = (experts.count, rows // experts.count, *([math.prod(rest)] if rest else ()))
+        return self._stored(Blob(f"{blob.name}{VIEW}stack", blob.element, shape), element)
+
+    def expert_product(
+        self, experts: StoredExperts, matrix: Stored, expert: int, x: Value, element: Element
+    ) -> Value:
+        def own(blob: Blob) -> Blob:
+            shape = (blob.shape[0] // experts.count, *blob.shape[1:])
+            return Blob(f"{blob.name}{VIEW}{expert}", blob.element, shape)
+
+        if isinstance(matrix, Dense):
+            weight = self._stored(own(matrix.blob), element)
+            return self._b("Gemm", x, weight, name=f"{expert}/Gemm", transB=1)
+        (result,) = self._b.several(
+            "MatMulNBits",
+            1,
+            x,
+            self._stored(own(matrix.codes)),
+            self._stored(own(matrix.scales)),
+            name=f"{expert}/MatMulNBits",
+            domain=_CONTRIB,
+            K=matrix.columns,
+            N=own(matrix.codes).shape[0],
+            bits=matrix.bits,
+            block_size=matrix.block,
+            accuracy_level=_INT8_ACTIVATIONS if experts.rounds_inputs else None,
+        )
+        return result
 
     def _product(self, t: Tensor, x: Value, addend: Value | None = None) -> Value:
         product, element = self._storage.products[t], self._element(t)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 
 from attnc.diagnostics import error
-from attnc.frontend import decoders, formulas, operators, runs, tensors
+from attnc.frontend import decoders, experts, formulas, operators, runs, tensors
 from attnc.frontend.calls import Call, Library, Run
 from attnc.frontend.kinds import (
     COUNT,
@@ -201,5 +201,6 @@ BUILTINS: Mapping[str, Value] = {
     **formulas.LIBRARY,
     **tensors.LIBRARY,
     **runs.LIBRARY,
+    **experts.LIBRARY,
     **decoders.LIBRARY,
 }

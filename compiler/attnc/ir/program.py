@@ -48,9 +48,12 @@ class Op(ABC):
 
 @dataclass(frozen=True)
 class Input(Op):
-    """`pixels` and `samples` are numbers. The rest are indices, one for each row, of width 0."""
+    """`pixels`, `samples`, and an expert's `gate` and `up` are numbers.
 
-    name: Literal["tokens", "positions", "pixels", "patch_x", "patch_y", "samples"]
+    The rest are indices, one for each row, of width 0.
+    """
+
+    name: Literal["tokens", "positions", "pixels", "patch_x", "patch_y", "samples", "gate", "up"]
 
     mixes_rows = True
     states = ()

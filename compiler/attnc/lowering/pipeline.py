@@ -8,6 +8,7 @@ from dataclasses import replace
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Spec
 from attnc.lowering import attention, limits
+from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle
 from attnc.lowering.fusion import FUSED_RESIDUALS, pack_attention
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.plan import Plan
@@ -42,7 +43,7 @@ _LEAN_STEP: Rule[LoweredModel] = Rule(
         (any(g.update == "append" for g in m.groups), "the internal cache grows"),
     ],
 )
-RULES = (LAST_QUERY, FUSED_RESIDUALS, _NO_MEMORY_PATTERN, _LEAN_STEP, NARROW_NORMS)
+RULES = (LAST_QUERY, FUSED_RESIDUALS, FUSED_EXPERTS, _NO_MEMORY_PATTERN, _LEAN_STEP, NARROW_NORMS)
 # What `--without` can switch off.
 NAMES = (_FUSED_PROJECTIONS, RING, *(r.name for r in RULES), *(r.name for r in attention.RULES))
 
@@ -61,6 +62,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     largest = step_limits(request, lowered)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups)
+    abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
     relies_on = {*lowered.relies_on, *from_genai, *(n for g in groups for n in g.relies_on)}
@@ -99,13 +101,20 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
         logits=logits,
         groups=tuple(groups),
         storage=storage,
-        instructions=instructions_of(model, request.target.dtype),
+        # Left to itself, ORT would widen every expert's weights on every step.
+        instructions=instructions_of(
+            model, request.target.dtype, wide_experts=backend.quantised_in_f32
+        ),
         session_options=backend.genai_options(capture=request.needs("graph_capture")),
         decisions=(fused,),
         relies_on=storage.relies_on,
     )
     lowered = pack_attention(request, apply_rules(request, RULES, slice_last_token(lowered)))
-    others = (Decision(r.name, False, unused) for r in RULES if r.name not in backend.rules)
+    others = (
+        Decision(r.name, False, unused)
+        for r in RULES
+        if r.name not in backend.rules and r.match(lowered)
+    )
     return replace(lowered, decisions=(*lowered.decisions, *others))
 
 

@@ -43,7 +43,7 @@ class Instruction:
     """How `tensor` is computed: by its own operation and inputs, or by a fused one and others.
 
     Numbers are read as `compute`, and the result is an `element`. With `last_only`, it is computed
-    for each sequence's last token alone.
+    for each sequence's last token alone. The inputs at the indices `f32_inputs` are read as f32.
     """
 
     tensor: p.Tensor
@@ -52,6 +52,7 @@ class Instruction:
     compute: Number
     element: Number
     last_only: bool = False
+    f32_inputs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.adapters import LowRank, token_tables
+from attnc.ir.experts import MXFP4_BLOCK, Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
 from attnc.options import FOUR_BIT_QUANTS, Quant
@@ -30,12 +31,14 @@ class Packing:
 
     A `symmetric` block has no zero point: its middle code is 0, and its scale has a sign. With a
     `residue`, what the codes leave out is packed the same way, and read only where it matters.
+    `exact` codes hold MXFP4 values without rounding.
     """
 
     bits: int
     block: int
     symmetric: bool = False
     residue: bool = False
+    exact: bool = False
 
     @property
     def bits_per_weight(self) -> float:
@@ -51,23 +54,36 @@ def matrix_of(tensor: Tensor) -> Weight | None:
     return tensor.op.table if isinstance(tensor.op, Lookup) else None
 
 
+def _matrices(tensor: Tensor) -> tuple[Weight, ...]:
+    if isinstance(tensor.op, Experts):
+        return tensor.op.up.weight, tensor.op.down.weight
+    return tuple(filter(None, [matrix_of(tensor)]))
+
+
 def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     """The matrices that are quantised, and how."""
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     tables = {tensor.op.table for tensor in tensors if isinstance(tensor.op, Lookup)}
     # Indices have no width.
     columns = {w: t.inputs[0].width or t.width for t in tensors if (w := matrix_of(t))}
+    stacks = {w: t.op for t in tensors if isinstance(t.op, Experts) for w in _matrices(t)}
 
     def packing(weight: Weight, quant: Quant) -> Packing:
+        if weight in stacks:
+            return _expert_packing(stacks[weight], quant, target)
         return _packing(quant, columns[weight], weight in tables, target)
 
-    overrides = _overrides(columns, target)
-    decoder = filter(None, map(matrix_of, model.decoder.tensors))
+    overrides = dict(_for_experts(tensors)) | _overrides([*stacks, *columns], target)
+    decoder = (weight for tensor in model.decoder.tensors for weight in _matrices(tensor))
     quants = dict.fromkeys(decoder, target.quant) | overrides
     packings = {w: packing(w, quant) for w, quant in quants.items() if quant != "none"}
     if target.quant in FOUR_BIT_QUANTS:
         wider = {w: packing(w, "int8") for w in _sensitive(model) if w not in overrides}
-        packings |= wider if target.quant == "int4" else _affordable(model, wider, packings)
+        if target.quant != "int4":  # the budget must not part an expert's two matrices
+            wider = _affordable(
+                model, {w: p for w, p in wider.items() if w not in stacks}, packings
+            )
+        packings |= wider
     for head in _split_heads(model, target):
         if head not in overrides:
             block = 64 if _takes_long_blocks(columns[head], table=True) else 32
@@ -88,6 +104,22 @@ def _packing(quant: Quant, columns: int, table: bool, target: Target) -> Packing
     # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
     long = target.quant in FOUR_BIT_QUANTS and columns >= _LONG_BLOCKS_FROM
     return Packing(8, next((n for n in (128, 64) if long and columns % n == 0), 32))
+
+
+def _expert_packing(op: Experts, quant: Quant, target: Target) -> Packing:
+    """The fused operator wants no zero points, and one length of block for both matrices."""
+    if op.mxfp4 and quant == "int8":
+        return Packing(8, MXFP4_BLOCK, symmetric=True, exact=True)
+    both = [_packing(quant, stack.inputs, False, target) for stack in (op.up, op.down)]
+    return replace(min(both, key=lambda packing: packing.block), symmetric=True)
+
+
+def _for_experts(tensors: Iterable[Tensor]) -> Iterator[tuple[Weight, Quant]]:
+    """A router stays dense, since a small error there changes the expert. MXFP4 fits 8 bits."""
+    for tensor in tensors:
+        if isinstance(tensor.op, Experts):
+            yield from ((weight, "none") for weight in _linears_before([tensor.inputs[1]]))
+            yield from ((weight, "int8") for weight in _matrices(tensor) if tensor.op.mxfp4)
 
 
 def _takes_long_blocks(columns: int, table: bool) -> bool:
@@ -130,7 +162,7 @@ def _affordable(
     return chosen
 
 
-def _overrides(matrices: Mapping[Weight, int], target: Target) -> dict[Weight, Quant]:
+def _overrides(matrices: Sequence[Weight], target: Target) -> dict[Weight, Quant]:
     """The first pattern that matches a matrix decides."""
     quants: dict[Weight, Quant] = {}
     for pattern, quant in reversed(target.quant_overrides):
@@ -139,7 +171,7 @@ def _overrides(matrices: Mapping[Weight, int], target: Target) -> dict[Weight, Q
             raise error(
                 f"the pattern `{pattern}` in `quant_overrides` matches no matrix of the model",
                 hint=did_you_mean(pattern, (weight.name for weight in matrices))
-                or f"a pattern must match a whole name, such as `{[*matrices][-1].name}`",
+                or f"a pattern must match a whole name, such as `{matrices[-1].name}`",
             )
         quants.update(dict.fromkeys(matched, quant))
     return quants
@@ -161,8 +193,8 @@ def _sensitive(model: Model) -> Iterator[Weight]:
     for tensor in reversed(model.decoder.tensors):
         if isinstance(tensor.op, Attend):
             cached, last = [*cached, *tensor.inputs[1:]], False
-        elif (weight := matrix_of(tensor)) and (last or isinstance(tensor.op, Lookup)):
-            yield weight
+        elif last or isinstance(tensor.op, Lookup):
+            yield from _matrices(tensor)
     yield from _linears_before(cached)
 
 

@@ -14,9 +14,10 @@ from typing import Literal
 
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
+from attnc.ir.experts import Experts, Stack
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight, compares
-from attnc.lowering.quantisation import choose_packings, heads_of, matrix_of
+from attnc.lowering.quantisation import Packing, choose_packings, heads_of, matrix_of
 from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
@@ -38,11 +39,16 @@ class Blob:
 
 @dataclass(frozen=True)
 class Part:
-    """A checkpoint tensor seen as `rows` rows. Without a weight, the rows are zeros."""
+    """A checkpoint tensor seen as `rows` rows. Without a weight, the rows are zeros.
+
+    A `stacked` one has each expert's rows in turn: gate's and then up's, or the two `interleaved`.
+    """
 
     weight: Weight | None
     rows: int
     transposed: bool = False
+    stacked: bool = False
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Quantised:
     `norm` made the matrix's input, if a norm did: its weights tell which columns matter most.
     With `column_stats`, which is a centre and a spread for each column, a weight is stored as
     `(weight - centre) / spread`. A `residue` holds what the codes leave out of that.
+    `exact` codes are not rounded.
     """
 
     codes: Blob
@@ -77,6 +84,7 @@ class Quantised:
     norm: Norm | None
     column_stats: tuple[Blob, Blob] | None
     residue: Quantised | None = None
+    exact: bool = False
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
@@ -97,6 +105,22 @@ class Product:
 
 
 @dataclass(frozen=True)
+class StoredExperts:
+    """Each item has the rows of `count` experts, so a node can read one expert's or all.
+
+    With `rounds_inputs`, a quantised product may round its input to 8 bits.
+    """
+
+    count: int
+    up: Stored
+    down: Stored
+    up_bias: Dense | None
+    down_bias: Dense | None
+    interleaved: bool
+    rounds_inputs: bool
+
+
+@dataclass(frozen=True)
 class Storage:
     """`items` are in the data file's order. The mappings say which of them each use reads."""
 
@@ -105,6 +129,7 @@ class Storage:
     items: tuple[Stored, ...] = field(repr=False)
     products: Mapping[Tensor, Product] = field(repr=False)
     tables: Mapping[Tensor, Stored] = field(repr=False)
+    experts: Mapping[Tensor, StoredExperts] = field(repr=False)
     vectors: Mapping[tuple[Weight, str, float], Dense] = field(repr=False)
     relies_on: tuple[str, ...]
 
@@ -162,6 +187,9 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
             together[key].append(first)
     for members in together.values():
         layout.fuse(members)
+    for tensor in tensors:
+        if isinstance(tensor.op, Experts):
+            layout.mixture(tensor, tensor.op, target)
     for weight, element, offset in _vector_uses(tensors, target.dtype):
         layout.vector(weight, element, offset)
 
@@ -171,6 +199,7 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
         tuple(layout.items.values()),
         layout.products,
         layout.tables,
+        layout.experts,
         layout.vectors,
         _capabilities(layout, target),
     )
@@ -186,6 +215,8 @@ class _Layout:
         self.items: dict[str, Stored] = {}
         self.products: dict[Tensor, Product] = {}
         self.tables: dict[Tensor, Stored] = {}
+        self.experts: dict[Tensor, StoredExperts] = {}
+        self._stacks: dict[tuple[Stack, DType], Stored] = {}
         self.vectors: dict[tuple[Weight, str, float], Dense] = {}
 
     def share(self, users: Sequence[Tensor]) -> None:
@@ -204,6 +235,36 @@ class _Layout:
         matrix = self._matrix(members, members[0].in_f32)
         product = Product(matrix, self._bias(members), tuple(members))
         self.products.update(dict.fromkeys(members, product))
+
+    def mixture(self, tensor: Tensor, op: Experts, target: Target) -> None:
+        backend = BACKENDS[target.provider]
+        element: DType = "f32" if tensor.in_f32 else self.dtype
+        # Scales that need no cast spare the graph two nodes for each matrix of each expert.
+        scales: DType = "f32" if backend.quantised_in_f32 else element
+        # The fused operator is right with this order on every provider.
+        interleaved = op.gated and "fused_experts" in backend.rules
+        source = tensor.inputs[0].op
+
+        def stored(stack: Stack, norm: Norm | None = None) -> Stored:
+            rows, columns = stack.count * stack.outputs, stack.inputs
+            parts = (Part(stack.weight, rows, False, True, interleaved and len(stack.each) == 2),)
+            if (stack, element) not in self._stacks:
+                packing = self.packings.get(stack.weight)
+                self._stacks[stack, element] = (
+                    self._quantised(parts, columns, packing, scales, norm)
+                    if packing
+                    else self._dense(parts, element, (columns,) * (len(stack.weight.shape) - 2))
+                )
+            return self._stacks[stack, element]
+
+        up = stored(op.up, source if isinstance(source, Norm) and source.weight else None)
+        down = stored(op.down)
+        up_bias, down_bias = (stack and stored(stack) for stack in (op.up_bias, op.down_bias))
+        assert not isinstance(up_bias, Quantised) and not isinstance(down_bias, Quantised)
+        rounds = target.quant != "none" or not op.mxfp4
+        self.experts[tensor] = StoredExperts(
+            op.up.count, up, down, up_bias, down_bias, interleaved, rounds
+        )
 
     def vector(self, weight: Weight, element: DType, offset: float) -> None:
         if (weight, element, offset) not in self.vectors:
@@ -228,22 +289,34 @@ class _Layout:
         columns = math.prod(weight.shape) // parts[0].rows
         if not (packing := self.packings.get(weight)):
             return self._dense(parts, "f32" if in_f32 else self.dtype, (columns,))
+        source = first.inputs[0].op
+        norm = source if isinstance(source, Norm) and source.weight else None
+        scales: DType = "bf16" if self.dtype == "bf16" else "f16"
+        return self._quantised(parts, columns, packing, scales, norm)
 
+    def _quantised(
+        self,
+        parts: tuple[Part, ...],
+        columns: int,
+        packing: Packing,
+        scale: DType,
+        norm: Norm | None,
+    ) -> Quantised:
         name, bits, block = self._name(parts), packing.bits, packing.block
         rows, blocks = sum(part.rows for part in parts), -(-columns // block)
         centre, spread = (Blob(f"{name}:{of}", "f32", (1, columns)) for of in ("centre", "spread"))
         zeros = Blob(f"{name}:zeros", "u8", (rows, -(-blocks * bits // 8)))
-        source = first.inputs[0].op
         matrix = Quantised(
             Blob(f"{name}:codes", "u8", (rows, blocks, block * bits // 8)),
-            Blob(f"{name}:scales", "bf16" if self.dtype == "bf16" else "f16", (rows, blocks)),
+            Blob(f"{name}:scales", scale, (rows, blocks)),
             None if packing.symmetric else zeros,
             parts,
             columns,
             bits,
             block,
-            source if isinstance(source, Norm) and source.weight else None,
+            norm,
             (centre, spread) if any(part.weight in self.heads for part in parts) else None,
+            exact=packing.exact,
         )
         if packing.residue:
             codes, scales = (replace(b, name=f"{b.name}:residue") for b in matrix.blobs[:2])
@@ -289,6 +362,7 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
 def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:
     products = [product.matrix for product in layout.products.values()]
     residues = [matrix.residue for matrix in products if isinstance(matrix, Quantised)]
+    products += [matrix for e in layout.experts.values() for matrix in (e.up, e.down)]
     matrices: dict[str, Sequence[Stored | None]] = {
         "matmul_nbits": products,
         "gather_quantized": [*layout.tables.values(), *residues],

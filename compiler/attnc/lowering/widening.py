@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from attnc.ir import program as p
 from attnc.ir import runs
+from attnc.ir.experts import Experts
 from attnc.ir.model import Model
 from attnc.lowering.program import Copy, Instruction, LoweredModel, Number
 from attnc.lowering.rules import Rule
@@ -18,9 +19,18 @@ _F16_NORMAL = (2.0**-14, 65504.0)
 _WIDE_FUNCTIONS = ("softplus", "exp", "log", "sqrt", "floor")
 
 
-def instructions_of(model: Model, dtype: DType) -> dict[p.Tensor, Instruction]:
-    tensors = (tensor for program in model.programs for tensor in program.tensors)
-    return {tensor: _instruction(tensor, dtype) for tensor in tensors}
+def instructions_of(
+    model: Model, dtype: DType, *, wide_experts: bool
+) -> dict[p.Tensor, Instruction]:
+    """With `wide_experts`, experts compute in f32."""
+    tensors = [tensor for program in model.programs for tensor in program.tensors]
+    instructions = {tensor: _instruction(tensor, dtype) for tensor in tensors}
+    for tensor in tensors:
+        if isinstance(tensor.op, Experts):
+            instructions |= {step: _instruction(step, dtype) for step in tensor.op.activate.tensors}
+            compute = "f32" if wide_experts else instructions[tensor].compute
+            instructions[tensor] = replace(instructions[tensor], compute=compute, f32_inputs=(1, 2))
+    return instructions
 
 
 def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:

@@ -12,12 +12,14 @@ import numpy as np
 
 from attnc.ir import program as ops
 from attnc.ir.attention import Group, Layer
+from attnc.ir.experts import Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
 from attnc.runtime.session import Array, MediaInputs
 from attnc.verification import numpy_masks
 from attnc.verification.inside import Inside, layer_outputs
+from attnc.verification.numpy_experts import mixed
 from attnc.verification.numpy_rows import rotated, within_rows
 
 _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
@@ -117,6 +119,10 @@ class _Run:
                 return np.array(numbers, float).reshape(1, -1)
             case ops.Attend(layer, sinks):
                 return self.attended(layer, self.read(sinks) if sinks else None, *operands)
+            case Experts() as op:
+                return mixed(
+                    op, self.read, lambda x: _Run(self.read, x, {}).result(op.activate), *operands
+                )
             case ops.WithMedia():
                 merged = operands[0].copy()
                 for token, features in self.features.items():

@@ -15,6 +15,7 @@ from attnc.diagnostics import error
 from attnc.ir import masks
 from attnc.ir import program as ops
 from attnc.ir.attention import Layer
+from attnc.ir.experts import Experts
 from attnc.ir.model import Checkpoint, Encoder, Model
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.session import Array
@@ -120,6 +121,9 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
                 # With mixed signs before it, a tied head does not just predict its input again.
                 feeds_head = head is not None and tensor in head.inputs
                 found[weight] = (-offset, 1.0) if feeds_head else (gain - offset, gain / 4)
+            case Experts() as experts:
+                for stack in experts.stacks:
+                    found[stack.weight] = 0, stack.inputs**-0.5 if stack.inputs > 1 else 0.3
             case ops.Constant(Weight() as weight):
                 found[weight] = 1.0, 0.05
         if isinstance(tensor.op, ops.Linear | ops.Norm) and tensor.op.bias:

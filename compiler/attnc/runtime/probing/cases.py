@@ -13,6 +13,7 @@ from attnc.emission.graph import ONNX_TYPE
 from attnc.emission.single_node import Array, NodeCase
 from attnc.options import DType
 from attnc.runtime.probing import oracle
+from attnc.runtime.probing.experts import experts_case
 
 _NUMPY: Mapping[DType, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _TOLERANCE: Mapping[DType, float] = {"f32": 2e-4, "f16": 1e-2, "bf16": 5e-2}
@@ -129,6 +130,11 @@ class Cases:
         case = self.case(op, inputs, [self.typed(right)], attributes=attributes)
         return replace(case, domain="com.microsoft", constants=constants)
 
+    def experts(self, activation: str, bits: int | None = None, active: int = 2) -> NodeCase:
+        tolerance = max(_TOLERANCE[self.dtype], 0.05 if bits else 0)  # QMoE may round its input
+        case = experts_case(self._random, self.typed, activation, bits, active)
+        return replace(case, rtol=tolerance, atol=tolerance)
+
     def moving(self) -> list[NodeCase]:
         x, wide = self.normal(2, 3), {"to": ONNX_TYPE["f32"]}
         return [
@@ -212,5 +218,8 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_padded_steps": lambda c: [c.gqa_padded()],
     "gqa_large_head": lambda c: [c.gqa(width=512)],
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
+    "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],
+    "qmoe": lambda c: [c.experts("swiglu", 4, active=1), c.experts("swiglu", 8)],
+    "moe_activations": lambda c: [c.experts(name) for name in ("geglu", "relu2")],
     "gather_quantized": lambda c: [c.quantised("GatherBlockQuantized", bits) for bits in (4, 8)],
 }
