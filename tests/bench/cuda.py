@@ -66,15 +66,12 @@ def builder_folder(name):
         (checkpoint / "config.json").write_text(json.dumps(_CONFIGS[name]))
         tiny_tokenizer.write(checkpoint, 512)
     script = sys.executable, "-P", str(Path(__file__).with_name("hollow_builder.py"))
-    peer._make(
-        out,
-        lambda staged: [
-            *(*script, str(peer._libraries()), "-i", str(checkpoint), "-o", str(staged)),
-            *("-c", str(peer.CACHE / "builder-scratch"), "-p", "fp16", "-e", "cuda"),
-            *("--extra_options", "hf_token=false", "prune_lm_head=true"),
-        ],
-    )
-    return out
+    command = [
+        *(*script, peer.libraries(), "-i", checkpoint),
+        *("-c", peer.CACHE / "builder-scratch", "-p", "fp16", "-e", "cuda"),
+        *("--extra_options", "hf_token=false", "prune_lm_head=true"),
+    ]
+    return peer.made_once(out, lambda staged: peer.run([*command, "-o", staged]))
 
 
 def _shown(figures: Figures):

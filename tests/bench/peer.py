@@ -33,7 +33,7 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__", alter_
 
 def builder_command(checkpoint, out, precision="fp32", *, all_logits=False):
     return [
-        *(sys.executable, "-c", _LAUNCH, str(_libraries())),
+        *(sys.executable, "-c", _LAUNCH, str(libraries())),
         *("-i", str(checkpoint), "-o", str(out), "-c", str(CACHE / "builder-scratch")),
         *("-p", precision, "-e", "cpu"),
         *("--extra_options", "hf_token=false", f"prune_lm_head={str(not all_logits).lower()}"),
@@ -42,7 +42,7 @@ def builder_command(checkpoint, out, precision="fp32", *, all_logits=False):
 
 def builder_export(checkpoint, out, precision, **options):
     """The builder's folder for a checkpoint folder, made unless `out` exists."""
-    return made_once(out, lambda to: _run(builder_command(checkpoint, to, precision, **options)))
+    return made_once(out, lambda to: run(builder_command(checkpoint, to, precision, **options)))
 
 
 def made_once(folder, make):
@@ -56,12 +56,12 @@ def made_once(folder, make):
     return folder
 
 
-def _libraries():
+def libraries():
     install = [sys.executable, "-m", "pip", "install", *_PINS, "-t"]
-    return made_once(CACHE / "builder-libraries", lambda to: _run([*install, to]))
+    return made_once(CACHE / "builder-libraries", lambda to: run([*install, to]))
 
 
-def _run(command):
+def run(command):
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
