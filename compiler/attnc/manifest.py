@@ -13,6 +13,7 @@ from attnc.textfiles import read_json
 
 FILE = "attnc.json"
 FORMAT = 2
+_ADAPTER_KEYS = ("adapter", "switchable_adapters")
 
 
 class Requires(TypedDict):
@@ -114,11 +115,19 @@ class Weights(TypedDict):
     fingerprint: str
 
 
+class Adapter(TypedDict):
+    """An adapter's hub id and commit, or its folder's name and no revision."""
+
+    location: str
+    revision: str | None
+
+
 class Manifest(TypedDict):
     """`aliases` maps each output that must be bound to an input's buffer to that input.
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
-    the SHA-256 of each graph file, and `data_sha256` that of the data file.
+    the SHA-256 of each graph file, and `data_sha256` that of the data file. `adapter` was merged
+    into the weights. Each of `switchable_adapters` has the file that `adapter_file` names.
     """
 
     format: int
@@ -133,6 +142,8 @@ class Manifest(TypedDict):
     plan: dict[str, Any]
     graphs: NotRequired[dict[str, str]]
     data_sha256: NotRequired[str]
+    adapter: NotRequired[Adapter]
+    switchable_adapters: NotRequired[dict[str, Adapter]]
 
 
 def read(folder: StrPath) -> Manifest:
@@ -153,6 +164,10 @@ def read(folder: StrPath) -> Manifest:
     if not _whole(data):
         raise error(f"{path} is not a manifest that attnc wrote", hint="compile into a new folder")
     return cast(Manifest, data)
+
+
+def adapter_file(name: str) -> str:
+    return f"{name}.onnx_adapter"
 
 
 def least_allocation(contract: Contract) -> int:
@@ -203,7 +218,10 @@ def _whole(data: dict[str, Any]) -> bool:
         return isinstance(value, dict) and keys <= value.keys()
 
     return (
-        has(data, Manifest.__required_keys__ - {"graphs", "data_sha256"})
+        has(data, Manifest.__required_keys__ - {"graphs", "data_sha256", *_ADAPTER_KEYS})
+        and isinstance(switchable := data.get("switchable_adapters", {}), dict)
+        and all(has(entry, Adapter.__required_keys__) for entry in switchable.values())
+        and ("adapter" not in data or has(data["adapter"], Adapter.__required_keys__))
         and isinstance(data.get("graphs", {}), dict)
         and has(data["contract"], Contract.__required_keys__)
         and isinstance(data["contract"]["states"], list)

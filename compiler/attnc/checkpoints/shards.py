@@ -91,13 +91,13 @@ def shard_map(index: Path) -> dict[str, str]:
 def read_entries(folder: Path) -> dict[str, Entry]:
     """Every tensor of the checkpoint. As in transformers, a single file comes before an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return _header(_only_file(folder))
+        return read_header(_only_file(folder))
     listed = shard_map(folder / INDEX)
     entries: dict[str, Entry] = {}
     for name in sorted(set(listed.values())):
         if not (folder / name).is_file():
             raise error(f"the shard {folder / name} is missing", hint=f"{INDEX} lists it; fetch it")
-        for tensor, entry in _header(folder / name).items():
+        for tensor, entry in read_header(folder / name).items():
             if entries.setdefault(tensor, entry) is not entry:
                 raise error(
                     f"`{tensor}` is in both {entries[tensor].file} and {entry.file}",
@@ -127,7 +127,7 @@ def _only_file(folder: Path) -> Path:
     return files[0]
 
 
-def _header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, Entry]:
     size = path.stat().st_size
     with path.open("rb") as file:
         opening = file.read(8)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints.peft import is_adapter
 from attnc.checkpoints.shards import BLOCK_ELEMENTS, BYTES, FLOATS, Entry, read_entries
 from attnc.checkpoints.stacks import Layout, layout_in, layouts
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
@@ -23,7 +24,7 @@ from attnc.ir.program import Linear, Lookup, Weight, weights_of
 from attnc.lowering.storage import Part
 
 _MOST_REPORTED = 6
-_HEAD = "lm_head.weight"  # transformers' name
+HEAD = "lm_head.weight"  # transformers' name
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,18 @@ class Tensors:
         return _blocks(self.entries[part.weight.name], part.rows, part.transposed)
 
 
-def open_checkpoint(folder: Path, model: Model) -> Tensors:
-    """Read the headers, and check that the model uses each tensor and finds each that it needs."""
+def open_checkpoint(folder: Path, model: Model, any_rows: Collection[str] = ()) -> Tensors:
+    """Read the headers, and check that the model uses each tensor and finds each that it needs.
+
+    The tensors named in `any_rows` are about to be replaced, and may have another vocabulary.
+    """
+    assert not model.adapter, "`open_weights` merges an adapter"
+    if is_adapter(folder):
+        raise error(
+            f"{folder} is a PEFT adapter, not a whole model",
+            model.checkpoint.span if model.checkpoint else None,
+            "give it as `--adapter` and its base as `--weights`, or run `attnc init` on it",
+        )
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     plain = weights_of(tensor for tensor in tensors if not isinstance(tensor.op, Experts))
     stacks = [stack for t in tensors if isinstance(t.op, Experts) for stack in t.op.stacks]
@@ -65,8 +76,11 @@ def open_checkpoint(folder: Path, model: Model) -> Tensors:
     packed = {weight for weight, layout in of_experts.items() if layout.in_bytes}
     wanted = {weight.name: weight for weight in (*plain, *of_experts)}
     for table in _tied_tables(model):
-        if table.name not in found and _HEAD in found and _HEAD not in wanted:
-            found[table.name] = found.pop(_HEAD)
+        if table.name not in found and HEAD in found and HEAD not in wanted:
+            found[table.name] = found.pop(HEAD)
+    for name in found.keys() & any_rows:
+        shape = found[name].shape[:1] + wanted[name].shape[1:]
+        wanted[name] = replace(wanted[name], shape=shape)
     spare = {name: entry for name, entry in found.items() if name not in wanted}
 
     notes = []
@@ -112,13 +126,13 @@ def _with_prefix(entries: Mapping[str, Entry], model: Model, wanted: set[str]) -
     prefix = model.weights[0].name.partition(".")[0] + "."
 
     def known(name: str) -> bool:
-        return not wanted.isdisjoint([name, *_spellings(name, model.renames)])
+        return not wanted.isdisjoint([name, *spellings(name, model.renames)])
 
     bare = {n for n in entries if not known(n) and known(prefix + n) and prefix + n not in entries}
     return {prefix + name if name in bare else name: entry for name, entry in entries.items()}
 
 
-def _spellings(name: str, renames: Iterable[tuple[str, str]]) -> list[str]:
+def spellings(name: str, renames: Iterable[tuple[str, str]]) -> list[str]:
     return [new + name.removeprefix(old) for old, new in renames if name.startswith(old)]
 
 
@@ -135,7 +149,7 @@ def _renamed(
     found = {name: entry for name, entry in entries.items() if name in wanted}
     for name, entry in entries.items():
         if name not in wanted:
-            free = [n for n in _spellings(name, renames) if n not in found and n not in entries]
+            free = [n for n in spellings(name, renames) if n not in found and n not in entries]
             found[next((n for n in free if n in wanted), free[0] if free else name)] = entry
     return found
 
@@ -182,8 +196,8 @@ def _unused(
     tied = _tied_tables(model)
     modules = {weight.name.rpartition(".")[0]: weight for weight in model.weights}
     for name, entry in spare.items():
-        like = [table for table in tied if table.shape == entry.shape and entry.dtype in FLOATS]
-        if any(_equal(entry, found[table.name]) for table in like):
+        like = [t for t in tied if found[t.name].shape == entry.shape and entry.dtype in FLOATS]
+        if any(same_numbers(entry, found[table.name]) for table in like):
             continue
         if like:
             yield Diagnostic(
@@ -201,7 +215,7 @@ def _unused(
             )
 
 
-def _equal(one: Entry, other: Entry) -> bool:
+def same_numbers(one: Entry, other: Entry) -> bool:
     pairs = zip(_blocks(one, one.shape[0]), _blocks(other, other.shape[0]), strict=True)
     return all(np.array_equal(a.astype(np.float32), b.astype(np.float32)) for a, b in pairs)
 

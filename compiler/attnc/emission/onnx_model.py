@@ -37,7 +37,7 @@ class _Converter:
 
     def graph(self, graph: Graph) -> ir.Graph:
         inputs = [self._define(value) for value in graph.inputs]
-        initializers = [self._define(c.value, _inline(c)) for c in graph.inline]
+        initializers = [self._initializer(constant) for constant in graph.inline]
         initializers += [self._define(value, self._external(value)) for value in graph.stored]
         nodes = [self._node(node) for node in graph.nodes]
 
@@ -75,6 +75,14 @@ class _Converter:
             defined.dtype = _dtype(value.element)
             defined.shape = None if value.shape is None else ir.Shape(value.shape)
         return defined
+
+    def _initializer(self, constant: Inline) -> ir.Value:
+        """That of an input is its default, in which each symbolic size is 0."""
+        if not (given := self._values.get(constant.value)):
+            return self._define(constant.value, _inline(constant))
+        shape = [size if isinstance(size, int) else 0 for size in constant.value.shape or ()]
+        given.const_value = _inline(Inline(constant.value, np.reshape(constant.data, shape)))
+        return given
 
     def _external(self, value: Value) -> ir.ExternalTensor:
         dtype, shape = _dtype(value.element), ir.Shape(value.shape or ())

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from attnc.emission import experts, rope, runs
-from attnc.emission.graph import Builder, Element, Value
+from attnc.emission.graph import Builder, Element, Inline, Shape, Value
 from attnc.emission.weights import Weights
 from attnc.ir import program as p
+from attnc.ir.adapters import LowRank
 from attnc.ir.attention import Rotation
 from attnc.ir.experts import Experts
 from attnc.ir.runs import Rotate
@@ -25,6 +26,7 @@ class TensorEmitter:
         self.weights = Weights(b, plan.storage)
         self._instructions = plan.instructions
         self._casts: dict[tuple[Value, Element], Value] = {}
+        self._optional: dict[str, Value] = {}
         self._angles: dict[tuple[Rotation, Value, Element], tuple[Value, Value]] = {}
 
     def convert(self, value: Value, tensor: p.Tensor, element: Element) -> Value:
@@ -60,6 +62,13 @@ class TensorEmitter:
                     operands = [values.get(x) for x in instruction.inputs]
                     values[tensor] = self.emit(instruction, operands)
         return values[tensors[-1]]
+
+    def optional_input(self, name: str, element: Element, shape: Shape) -> Value:
+        """An input that has no elements unless the caller gives it."""
+        if name not in self._optional:
+            value = self._optional[name] = self.b.input(name, element, shape)
+            self.b.graph.inline.append(Inline(value, []))
+        return self._optional[name]
 
     def narrowed(self, instruction: Instruction, result: Value) -> Value:
         """A result that was computed in the instruction's `compute`, as its `element`."""
@@ -118,6 +127,14 @@ def _linear_add(e: TensorEmitter, i: Instruction, op: LinearAdd, x: Value, adden
         return e.weights.linear_onto(op.linear, x, addend)
 
 
+def _low_rank(e: TensorEmitter, i: Instruction, op: LowRank, x: Value) -> Value:
+    rank = f"{op.module}.rank"
+    shapes: tuple[Shape, Shape] = (i.inputs[0].width, rank), (rank, i.tensor.width)
+    for name, shape in zip(op.factors, shapes, strict=True):
+        x = e.b("MatMul", x, e.optional_input(name, i.compute, shape), name=name.rpartition(".")[2])
+    return x
+
+
 def _norm(e: TensorEmitter, i: Instruction, op: p.Norm, x: Value) -> Value:
     b, width = e.b, i.tensor.width
     if op.weight:
@@ -141,6 +158,7 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Experts: _experts,
     FusedExperts: _experts,
     LinearAdd: _linear_add,
+    LowRank: _low_rank,
     p.Activation: _activation,
     p.Elementwise: _elementwise,
     p.Linear: lambda e, i, op, x: e.weights.linear(i.tensor, x),

@@ -73,6 +73,11 @@ class Model:
     ignored: tuple[Ignored, ...]
     renames: tuple[tuple[str, str], ...]
     span: Span  # of the word `model`
+    # An adapter to merge, or several by name to switch between.
+    adapter: Checkpoint | None = field(default=None, compare=False)
+    switchable: tuple[tuple[str, Checkpoint], ...] = field(default=(), compare=False)
+    # Once those have changed the decoder: the model as its spec states it.
+    stated: Model | None = field(default=None, compare=False, repr=False)
 
     @property
     def attending(self) -> tuple[Layer, ...]:

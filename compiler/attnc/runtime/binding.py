@@ -80,6 +80,13 @@ class LoadedGraph:
             )
         self.session.disable_fallback()
         self.inputs: dict[str, list[Any]] = {i.name: i.shape for i in self.session.get_inputs()}
+        self._factors: dict[str, Any] = {}
+
+    def use_adapter(self, file: Path) -> None:
+        """ORT ignores an active adapter when outputs are bound, so its tensors are bound too."""
+        with reporting(f"ONNX Runtime cannot read {file}"):
+            self._adapter = onnxruntime().AdapterFormat.read_adapter(str(file))  # owns the memory
+            self._factors = self._adapter.get_parameters()
 
     def run(
         self,
@@ -96,6 +103,8 @@ class LoadedGraph:
                     tensor.bind_as_input(binding, name)
                 else:
                     binding.bind_cpu_input(name, tensor)
+            for name, value in self._factors.items():
+                binding.bind_ortvalue_input(name, value)
             for name in wanted:
                 binding.bind_output(name, HOST.provider)
             for name, buffer in (into or {}).items():

@@ -1,0 +1,210 @@
+"""Fits adapters to a model: one to merge into its weights, or several to switch between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from attnc.checkpoints import peft
+from attnc.checkpoints.locate import local_folder, locate
+from attnc.checkpoints.merging import Merged, factor_rows
+from attnc.checkpoints.peft import Adapter, Factors
+from attnc.checkpoints.shards import Entry
+from attnc.checkpoints.tensors import HEAD, Tensors, open_checkpoint, same_numbers, spellings
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
+from attnc.ir.adapters import head_of, resized, token_tables, untied, with_low_ranks
+from attnc.ir.model import Checkpoint, Model, Spec
+from attnc.ir.program import Linear, Weight
+
+_OTHER_BASE = "check that the adapter was trained on this model"
+_MERGE_IT = "merge it with `--adapter`"
+
+
+@dataclass
+class _Changes:
+    """An adapter's tensors by the model's names. If the head is tied to `table`, it is `HEAD`."""
+
+    table: Weight | None
+    saved: dict[str, Entry] = field(default_factory=dict)
+    factors: dict[str, Factors] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def adapted(spec: Spec, *, download: bool = True) -> Spec:
+    """The spec with the program that its adapters need. Its weights are not read.
+
+    A merged adapter may resize the vocabulary and untie the head. Switchable ones add inputs.
+    """
+    model = spec.model
+    sources = [*filter(None, [model.adapter]), *(source for _, source in model.switchable)]
+    if not sources:
+        return spec
+    for source in sources:
+        if not (download or local_folder(source)):
+            message = f"the graph depends on the adapter `{source.location}`, which is not a folder"
+            raise error(message, source.span, "`--no-weights` downloads nothing; leave it out")
+    if model.adapter:
+        changed = _for_merging(model, _changes(model.adapter, model))
+    else:
+        changed = _for_switching(model)
+    doubts = (doubt for source in sources for doubt in _other_base(source, model))
+    return replace(spec, model=replace(changed, stated=model), warnings=(*spec.warnings, *doubts))
+
+
+def open_weights(folder: Path, model: Model) -> Tensors:
+    """The checkpoint of an adapted model, with its adapter merged in as the rows are read."""
+    if not (model.adapter or model.switchable):
+        return open_checkpoint(folder, model)
+    assert model.stated, "the model has not been adapted"
+    base = replace(model.stated, adapter=None, switchable=())
+    if not model.adapter:
+        return open_checkpoint(folder, base)
+    changes = _changes(model.adapter, base)
+    tensors = open_checkpoint(folder, base, any_rows=_by_token(base).keys() & changes.saved)
+    entries = dict(tensors.entries)
+    if changes.table:
+        entries[HEAD] = entries[changes.table.name]
+    entries |= changes.saved
+    for name, factors in changes.factors.items():
+        flipped = _flipped(model, name, factors)
+        entries[name] = Merged(**vars(entries[name]), factors=factors, flipped=flipped)
+    if changes.table and HEAD not in (weight.name for weight in model.weights):
+        del entries[HEAD]
+    return replace(tensors, entries=entries, notes=(*tensors.notes, *changes.notes))
+
+
+def switchable_factors(source: Checkpoint, model: Model, base: Tensors) -> Mapping[str, Factors]:
+    """One adapter's factors. PEFT also saves some modules that it has not changed."""
+    changes = _changes(source, model.stated or model)
+    for name, entry in changes.saved.items():
+        own = base.entries[changes.table.name if changes.table and name == HEAD else name]
+        if own.shape != entry.shape or not same_numbers(own, entry):
+            message = f"a switchable adapter cannot replace a tensor, as `{entry.name}` does"
+            raise error(message, source.span, _MERGE_IT, [f"the adapter is {source.location}"])
+    return changes.factors
+
+
+def _changes(source: Checkpoint, model: Model) -> _Changes:
+    adapter = peft.read_adapter(locate(source))
+    head, names = head_of(model.decoder), {weight.name for weight in model.weights}
+    tied = head is not None and head.weight in token_tables(model.decoder) and HEAD not in names
+    changes = _Changes(head.weight if head and tied else None)
+    known = names | {HEAD} if tied else names
+    theirs: dict[str, str] = {}
+    for name in dict.fromkeys([*adapter.factors, *adapter.saved]):
+        spelt = [name, *spellings(name, model.renames)]
+        if own := next((n for n in spelt if n in known), None):
+            theirs[own] = name
+        elif not any(fnmatchcase(n, i.pattern) for i in model.ignored for n in spelt):
+            hint = did_you_mean(name, known) or f"{_OTHER_BASE}; experts cannot be adapted"
+            raise error(f"the adapter changes `{name}`, which the model lacks", source.span, hint)
+        elif not changes.notes:
+            changes.notes.append(f"The adapter's changes to unused tensors are left out: `{name}`.")
+    changes.factors = {n: adapter.factors[t] for n, t in theirs.items() if t in adapter.factors}
+    changes.saved = {n: adapter.saved[t] for n, t in theirs.items() if t in adapter.saved}
+    if changes.table:
+        _follow_tie(changes, changes.table.name, adapter, theirs)
+    return changes
+
+
+def _follow_tie(changes: _Changes, table: str, adapter: Adapter, theirs: Mapping[str, str]) -> None:
+    """A tensor that is saved for one of a tied pair is the other's too."""
+    for one, other in ((table, HEAD), (HEAD, table)):
+        if one in theirs and (entry := adapter.shared(theirs[one])):
+            changes.saved.setdefault(other, entry)
+
+
+def _for_merging(model: Model, changes: _Changes) -> Model:
+    if changes.table and not _stay_tied(changes, changes.table.name):
+        model = replace(model, decoder=untied(model.decoder, HEAD))
+    by_token = _by_token(model)
+    sizes = {n: changes.saved[n].shape[:1] for n in by_token if n in changes.saved}
+    if new := next((size for n, size in sizes.items() if size != by_token[n].shape[:1]), None):
+        if left := [n for n in by_token if sizes.get(n) != new]:
+            raise error(
+                f"the adapter has a vocabulary of {new[0]}, but no `{left[0]}` of that size",
+                hint="save it with `save_embedding_layers=True`",
+            )
+        grown = {w: replace(w, shape=(*new, *w.shape[1:])) for w in by_token.values()}
+        model = replace(model, decoder=resized(model.decoder, grown))
+    _check_shapes(model, changes)
+    return model
+
+
+def _for_switching(model: Model) -> Model:
+    if model.media:
+        message = "onnxruntime-genai cannot switch adapters in a model that takes images or audio"
+        raise error(message, model.switchable[0][1].span, f"{_MERGE_IT}, or compile text alone")
+    linears = {t.op.weight.name for t in model.decoder.tensors if isinstance(t.op, Linear)}
+    changed: set[str] = set()
+    head = None
+    for _, source in model.switchable:
+        changes = _changes(source, model)
+        head = HEAD if changes.table else None
+        for name, factors in changes.factors.items():
+            if factors.embedding or name not in {*linears, head}:
+                message = f"a switchable adapter changes only the decoder's linears, not `{name}`"
+                raise error(message, source.span, _MERGE_IT, [f"the adapter is {source.location}"])
+        _check_shapes(model, replace(changes, saved={}))
+        changed |= changes.factors.keys()
+    return replace(model, decoder=with_low_ranks(model.decoder, changed, head))
+
+
+def _stay_tied(changes: _Changes, table: str) -> bool:
+    """Whether the adapter does the same to the table and to the head."""
+    saved, head_saved = changes.saved.get(table), changes.saved.get(HEAD)
+    if saved and head_saved:
+        if saved.shape != head_saved.shape or not same_numbers(saved, head_saved):
+            return False
+    elif saved or head_saved:
+        return False
+    own, head = changes.factors.get(table), changes.factors.get(HEAD)
+    if not (own and head):
+        return own is head
+    pairs = ((own.a, head.b), (head.a, own.b))
+    return own.scale == head.scale and all(
+        np.array_equal(factor_rows(a, True), factor_rows(b, False)) for a, b in pairs
+    )
+
+
+def _by_token(model: Model) -> dict[str, Weight]:
+    """The weights that have a row for each token id."""
+    head = head_of(model.decoder)
+    weights = (*token_tables(model.decoder), *(head.weights if head else ()))
+    return {weight.name: weight for weight in weights if weight.shape[0] == model.vocab}
+
+
+def _flipped(model: Model, name: str, factors: Factors) -> bool:
+    """Whether the weight is [in, out]."""
+    ops = (tensor.op for program in model.programs for tensor in program.tensors)
+    transposed = (op.weight.name for op in ops if isinstance(op, Linear) and op.transposed)
+    return factors.embedding or name in transposed
+
+
+def _check_shapes(model: Model, changes: _Changes) -> None:
+    shapes = {weight.name: weight.shape for weight in model.weights}
+    if changes.table:
+        shapes.setdefault(HEAD, shapes[changes.table.name])
+    found = [(name, entry.shape) for name, entry in changes.saved.items()]
+    for name, factors in changes.factors.items():
+        shape = factors.b.shape[0], factors.a.shape[1]
+        found.append((name, shape[::-1] if _flipped(model, name, factors) else shape))
+    if wrong := [(name, shape) for name, shape in found if shape != shapes[name]]:
+        name, shape = wrong[0]
+        message = f"the adapter is for a `{name}` of {list(shape)}, and the model's is"
+        more = (f"{len(wrong) - 1} more differ",) if wrong[1:] else ()
+        raise AttncError(Diagnostic(f"{message} {list(shapes[name])}", None, _OTHER_BASE, more))
+
+
+def _other_base(source: Checkpoint, model: Model) -> Iterator[Diagnostic]:
+    """Shapes cannot tell a base from its instruction-tuned twin, but hub ids can."""
+    base, own = peft.base_of(locate(source))[0], model.checkpoint
+    if base and own and base.count("/") == 1 and base[0] != "." and not local_folder(own):
+        same = base.rpartition("/")[2].lower() == own.location.rpartition("/")[2].lower()
+        if not same and not Path(base).exists():
+            message = f"`{source.location}` was trained on `{base}`, not on `{own.location}`"
+            yield warning(message, source.span, f"if those differ, pass `--weights {base}`")
