@@ -1,6 +1,7 @@
 """Both forms of a mixture of experts, and the NumPy reference, against a loop over tokens."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -124,4 +125,12 @@ def test_shrunk(tmp_path, options):
     sizes = {"width": "size(704, small = 64)", "hidden": "size(2816, small = 64)"}
     path = spec(tmp_path, "bias = true, transposed = true, interleaved = true", CLAMPED, **sizes)
     verdict = attnc.verify(path, shrink=True, **options)
+    assert verdict.passed, str(verdict)
+
+
+def test_the_example_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "experts.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```kv\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "example.kv").write_text(example)
+    verdict = attnc.verify(tmp_path / "example.kv", shrink=True)
     assert verdict.passed, str(verdict)

@@ -101,8 +101,8 @@ def _same_rotations(model, decoder):
         cos, sin = (
             t[0, 0].double().numpy() for t in rotary(torch.ones(1), torch.ones(1, 1), *by_kind)
         )
-        # At position 1 each angle is its frequency. transformers lists them twice.
-        ours = np.tile(group.rope.frequencies, 2)
+        # At position 1 each angle is its frequency. Most families list them twice.
+        ours = np.tile(group.rope.frequencies, 1 if decoder.config.model_type == "gpt_oss" else 2)
         np.testing.assert_allclose(ours, np.arctan2(sin, cos), rtol=1e-5)
         np.testing.assert_allclose(group.rope.scale, np.hypot(sin, cos), rtol=1e-6)
         assert not group.rope.interleaved

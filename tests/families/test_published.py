@@ -25,9 +25,11 @@ READY_SPECS = {
     "gemma-3-270m": [],
     "gemma-3-4b-it": [],
     "gemma-4-12B": ["gemma4", "gemma4-transformers"],
+    "gemma-4-26B-A4B": ["gemma4-26b"],
     "gemma-4-31B-it": ["gemma4-31b"],
     "gemma-4-E2B-it": ["gemma4-e2b"],
     "gemma-4-E4B-it": ["gemma4-e4b"],
+    "gpt-oss-20b": ["gpt-oss"],
 }
 
 

@@ -11,6 +11,7 @@ import transformers
 import attnc
 from attnc.commands.plan import plan
 from attnc.frontend.load import load
+from attnc.ir.experts import Experts
 from attnc.ir.program import Elementwise, Linear, Norm
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
@@ -39,7 +40,8 @@ def test_gemmas_residual_stream_is_f32_and_its_products_are_not(name):
     stream = [t for t in stream if t.width == tensors[1].width]
     assert len(stream) >= 6 * len(model.layers)
     assert all(t.in_f32 for t in stream)
-    assert not any(t.in_f32 for t in tensors if isinstance(t.op, Linear))
+    products = [t for t in tensors if isinstance(t.op, Linear | Experts)]
+    assert all(t.in_f32 == t.path.endswith(".router") for t in products)
 
     if model.media:
         steps = model.media.image.program.tensors

@@ -14,6 +14,7 @@ from pathlib import Path
 from attnc.diagnostics import AttncError, Diagnostic, Span, warning
 from attnc.frontend.families.draft import described
 from attnc.ir.attention import Group, Rotation
+from attnc.ir.experts import Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Activation, Constant, Norm
 from attnc.ir.proofs import analyse
@@ -74,14 +75,21 @@ def _in_programs(ours: Model, theirs: Model) -> Iterator[tuple[str, Span | None]
     (activations, numbers), (wanted, expected) = _settings(ours), _settings(theirs)
     for name in sorted(wanted - activations):
         yield f"the decoder does not use `{name}`, the activation in", ours.span
+    if (active := _active(ours)) and (stated := _active(theirs)) and active != stated:
+        yield "the number of active experts differs from", ours.span
     for number in sorted(expected):
         if not any(_close((number,), (own,)) for own in numbers):
             yield f"the decoder lacks the epsilon, scale or cap {number:g} of", ours.span
 
 
+def _active(model: Model) -> set[int]:
+    return {t.op.active for t in model.decoder.tensors if isinstance(t.op, Experts)}
+
+
 def _settings(model: Model) -> tuple[set[str], set[float]]:
     """As sets, because a family written by hand may order its steps in another way."""
     ops = [tensor.op for tensor in model.decoder.tensors]
+    ops += [step.op for op in ops if isinstance(op, Experts) for step in op.activate.tensors]
     constants = (op.value for op in ops if isinstance(op, Constant))
     numbers = {value for value in constants if isinstance(value, int | float)}
     numbers |= {op.eps for op in ops if isinstance(op, Norm)}
