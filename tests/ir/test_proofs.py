@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnc import AttncError
+from attnc import AttncError, explain
 from attnc.frontend.load import load
+from attnc.ir import proofs
 from attnc.ir.picture import picture
 from attnc.ir.proofs import analyse
 from attnc.verification.numpy_masks import visible
@@ -20,8 +21,9 @@ def mask_of(folder, text):
 
 
 @settings(max_examples=150)
-@given(st.one_of(masked.predicates, masked.cacheable))
-def test_each_proof_agrees_with_brute_force(tmp_path, text):
+@given(ranges=st.sampled_from([1, 5, 256]), text=st.one_of(masked.predicates, masked.cacheable))
+def test_each_proof_agrees_with_brute_force(tmp_path, monkeypatch, ranges, text):
+    monkeypatch.setattr(proofs, "_QUERY_RANGES", ranges)
     mask = mask_of(tmp_path, text)
     apart = visible(mask, [0] * CAPACITY, HEADS)
     together = visible(mask, [BLOCK] * CAPACITY, HEADS)
@@ -74,6 +76,43 @@ def test_a_proof_that_runs_out_of_work_answers_no(tmp_path):
     # True everywhere, but only a search of every pair could show it.
     facts = analyse(mask_of(tmp_path, "causal and (k - k) % 7 == 0"), HEADS, 1 << 17)
     assert not facts.causal and facts.difference is None and not facts.fills_reach
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "window"),
+    [
+        ("causal and q - k < 128 * (head + 1)", 0, 8192),
+        ("k + 128 * (head + 1) > q and not k > q", 0, 8192),
+        ("causal and 2 * (q - k) < 256 * (64 - head)", 0, 8192),
+        ("causal and (q - k < 128 * (head + 1) or first(4))", 4, 8192),
+        ("causal and (head < 8 or window(512))", 0, 262144),
+    ],
+)
+def test_a_window_for_each_of_many_heads_at_a_real_capacity(tmp_path, text, kept, window):
+    facts = analyse(mask_of(tmp_path, text), 64, 262144)
+    assert (facts.kept, facts.window, facts.sees_self) == (kept, window, True)
+    assert not facts.causal and not facts.looks_ahead and facts.difference
+
+
+def test_the_groups_of_a_spec_share_one_budget(tmp_path, monkeypatch):
+    def counted(mask, rows):
+        work.append(np.size(rows.k[0]))
+        return truth(mask, rows)
+
+    truth, work = proofs.truth, []
+    monkeypatch.setattr(proofs, "truth", counted)
+    monkeypatch.setattr(proofs, "_WORK", 10**6)
+    groups = [
+        f"attention g{i} {{ heads = 2, head_dim = 8, mask = causal and (k - k) % {i + 2} == 0 }}"
+        for i in range(128)
+    ]
+    layers = ", ".join(f"g{i}" for i in range(128))
+    model = f"model {{ decoder = llama(vocab = 8, hidden = 16, mlp = 8), layers = [{layers}] }}"
+    spec = tmp_path / "many.kv"
+    spec.write_text("\n".join(["kv 1", "import std.llama", "import std.masks", *groups, model]))
+    assert len(explain(spec, ort="1.32").data["groups"]) == 128
+    # Each of these masks has 11 nodes, and would use up a search's work by itself.
+    assert 10**6 < 11 * sum(work) < 7 * 10**6
 
 
 def test_pictures(tmp_path, snapshot):

@@ -5,6 +5,7 @@ The bounds are exact when a range is one key, and otherwise never too tight.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,12 +22,16 @@ Range = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Rows:
-    """`together` says whether a pair is in one block. A prefix left out goes by position."""
+    """`together` says whether a pair is in one block. A prefix left out goes by position.
+
+    A row with a range of queries may also bound `q - k`, as its `gap`.
+    """
 
     q: Range
     k: Range
     head: Array | None
     together: Mapping[m.Blocks, bool | Array]
+    gap: Range | None = None
 
 
 def truth(node: m.Predicate, rows: Rows) -> Range:
@@ -47,7 +52,7 @@ def truth(node: m.Predicate, rows: Rows) -> Range:
         case m.SameBlock(blocks):
             return _point(rows.together[blocks])
         case m.Compare(operator, left, right):
-            (a, b), (c, d) = bounds(left, rows), bounds(right, rows)
+            (a, b), (c, d) = _sides(left, right, rows)
             if operator == "==":
                 return (b <= c) & (d <= a), (a <= d) & (c <= b)
             return (b < c, a < d) if operator == "<" else (b <= c, a <= d)
@@ -78,6 +83,36 @@ def bounds(node: m.Term, rows: Rows) -> Range:
             return low, np.where(always, b, np.where(maybe, np.maximum(b, d), d))
         case m.Arithmetic(operator, left, right):
             return _arithmetic(operator, bounds(left, rows), bounds(right, rows))
+
+
+def _sides(left: m.Term, right: m.Term, rows: Rows) -> tuple[Range, Range]:
+    """Bounds on a comparison's sides. Taken apart, `q` and `k` would lose what the gap says."""
+    if rows.gap is None:
+        return bounds(left, rows), bounds(right, rows)
+    of_q, of_k, rest = _linear(m.Arithmetic("-", left, right), rows)
+
+    def total(*terms: tuple[float, Range]) -> Range:
+        scaled = (_arithmetic("*", _point(factor), term) for factor, term in terms)
+        return functools.reduce(functools.partial(_arithmetic, "+"), scaled, rest)
+
+    a, b = total((of_q, rows.q), (of_k, rows.k))
+    c, d = total((of_q + of_k, rows.q), (-of_k, rows.gap))
+    return (np.maximum(a, c), np.minimum(b, d)), _point(0.0)
+
+
+def _linear(node: m.Term, rows: Rows) -> tuple[float, float, Range]:
+    """The term as a multiple of `q`, a multiple of `k`, and bounds on the rest."""
+    match node:
+        case m.Variable("q" | "k" as name):
+            return float(name == "q"), float(name == "k"), _point(0.0)
+        case m.Arithmetic("+" | "-" as operator, left, right):
+            (a, b, one), (c, d, other) = _linear(left, rows), _linear(right, rows)
+            sign = 1 if operator == "+" else -1
+            return a + sign * c, b + sign * d, _arithmetic(operator, one, other)
+        case m.Arithmetic("*", m.Number(by), term) | m.Arithmetic("*", term, m.Number(by)):
+            a, b, rest = _linear(term, rows)
+            return a * by, b * by, _arithmetic("*", rest, _point(float(by)))
+    return 0.0, 0.0, bounds(node, rows)
 
 
 def _arithmetic(operator: str, left: Range, right: Range) -> Range:

@@ -1,14 +1,16 @@
 """What planning needs to know about a mask, proved by meaning for every position in a capacity.
 
-Each proof searches for a counterexample. For every query it bounds the mask over a range of keys,
-and halves the ranges that the bounds do not settle. A search that runs out of work answers no.
+Each proof searches for a counterexample. It first bounds the mask over whole ranges of queries. For
+each query that this leaves open, it bounds the mask over a range of keys, and halves the ranges
+that the bounds do not settle. A search that runs out of work answers no.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,13 +19,37 @@ from attnc.ir import masks as m
 from attnc.ir.intervals import Array, Range, Rows, bounds, truth
 
 _WORK = 200_000_000  # expression nodes times rows, in one search: a second or two
+_SEARCHES = 6  # a whole spec may do the work of this many
+_QUERY_RANGES = 256
 _LARGEST_BATCH = 1 << 16
 _MOST_OPEN_ROWS = 1 << 21
 _MOST_KINDS_OF_BLOCK = 4
 _MOST_GUESSES = 4
 
 Together = Mapping[m.Blocks, bool]
-Keys = Callable[[Array], Range]
+
+
+@dataclass
+class Budget:
+    """The work done on all the masks of one spec, and what is proved of them so far."""
+
+    spent: int = 0
+    proved: dict[tuple[m.Predicate, int, int], MaskFacts] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Those with `q - k` from `nearest` to `furthest`, and `k` from `first` to `last`."""
+
+    nearest: float
+    furthest: float
+    first: float = 0
+    last: float = math.inf
+
+    def keys(self, low: Array, high: Array, capacity: int) -> Range:
+        """The first and the last key for the queries from `low` to `high`."""
+        last = min(self.last, capacity - 1)
+        return np.maximum(low - self.furthest, self.first), np.minimum(high - self.nearest, last)
 
 
 @dataclass(frozen=True)
@@ -69,28 +95,41 @@ class _UnsureError(Exception):
     pass
 
 
-def analyse(mask: m.Predicate, heads: int, capacity: int, span: Span | None = None) -> MaskFacts:
+def analyse(
+    mask: m.Predicate,
+    heads: int,
+    capacity: int,
+    span: Span | None = None,
+    budget: Budget | None = None,
+) -> MaskFacts:
     """Prove a mask's facts, or refuse a mask that no cache can serve."""
+    budget = budget or Budget()
+    if (key := (mask, heads, capacity)) not in budget.proved:
+        budget.proved[key] = _analyse(mask, heads, capacity, span, budget)
+    return budget.proved[key]
+
+
+def _analyse(
+    mask: m.Predicate, heads: int, capacity: int, span: Span | None, budget: Budget
+) -> MaskFacts:
     check_range(mask, capacity, span)
     blocks = m.blocks_of(mask)
     if len(blocks) > _MOST_KINDS_OF_BLOCK:
         raise error(f"a mask may use at most {_MOST_KINDS_OF_BLOCK} kinds of block", span)
-    search = _Search(mask, heads, capacity)
+    search = _Search(mask, heads, capacity, budget)
     runs = [kind for kind in blocks if isinstance(kind, m.Runs)]
     apart: list[Together] = [dict.fromkeys(runs, False)]
+    behind, ahead = _Pairs(0, capacity), _Pairs(-capacity, -1)
 
-    def behind(q: Array) -> Range:
-        return np.zeros_like(q), q
-
-    def ahead(q: Array) -> Range:
-        return q + 1, np.full_like(q, capacity - 1)
-
-    _refuse_look_ahead(*search.never(True, ahead, [dict.fromkeys(blocks, False)]), span)
+    # However little work is left, a mask that is joined with `causal` passes.
+    unblocked: Together = dict.fromkeys(blocks, False)
+    if search.open_queries(True, ahead, unblocked, capacity).size:
+        _refuse_look_ahead(*search.never(True, ahead, [unblocked]), span)
     sees_all, hidden = search.never(False, behind, _either_way(runs))
     sees_no_more, extra = search.never(True, ahead, _either_way(runs))
     reach = search.reach(apart[0])
-    sees_self, _ = search.never(False, lambda q: (q, q), _either_way(list(blocks)))
-    fills, _ = search.never(False, lambda q: (np.maximum(q - reach + 1, 0), q), apart)
+    sees_self, _ = search.never(False, _Pairs(0, 0), _either_way(list(blocks)))
+    fills, _ = search.never(False, _Pairs(0, reach - 1), apart)
     causal = sees_all and sees_no_more
     blind = not sees_self and search.never(True, behind, _either_way(list(blocks)))[0]
     kept, window, fills_window = 0, reach, fills
@@ -99,8 +138,8 @@ def analyse(mask: m.Predicate, heads: int, capacity: int, span: Span | None = No
             kept, window = count, rest
     if kept:
         fills_window = (
-            search.never(False, lambda q: (np.maximum(q - window + 1, 0), q), apart)[0]
-            and search.never(False, lambda q: (np.zeros_like(q), np.minimum(q, kept - 1)), apart)[0]
+            search.never(False, _Pairs(0, window - 1), apart)[0]
+            and search.never(False, _Pairs(0, capacity, last=kept - 1), apart)[0]
         )
     return MaskFacts(
         causal=causal,
@@ -162,7 +201,9 @@ def _either_way(blocks: list[m.Runs] | list[m.Blocks]) -> list[Together]:
 
 
 class _Search:
-    def __init__(self, mask: m.Predicate, heads: int, capacity: int) -> None:
+    def __init__(self, mask: m.Predicate, heads: int, capacity: int, budget: Budget) -> None:
+        self._budget = budget
+        self._stride = -(-capacity // _QUERY_RANGES)
         self._mask = mask
         self._heads = heads if m.varies_by_head(mask) else 1
         self._capacity = capacity
@@ -170,14 +211,15 @@ class _Search:
         self._work = 0
 
     def never(
-        self, visible: bool, keys: Keys, cases: list[Together]
+        self, visible: bool, pairs: _Pairs, cases: list[Together]
     ) -> tuple[bool, Witness | None]:
-        """Prove that the mask is never `visible` on those keys, or find where it first is."""
+        """Prove that the mask is never `visible` on those pairs, or find where it first is."""
         self._work = 0
         try:
             for together in cases:
-                for q, head in self._queries():
-                    if found := self._first(visible, np.stack([q, head, *keys(q)]), together):
+                for q, head in self._queries(visible, pairs, together):
+                    rows = np.stack([q, head, *pairs.keys(q, q, self._capacity)])
+                    if found := self._first(visible, rows, together):
                         return False, found
         except _UnsureError:
             return False, None
@@ -186,18 +228,33 @@ class _Search:
     def reach(self, together: Together, first: int = 0) -> int:
         """How far back a query sees, among the keys from `first` on."""
         self._work = 0
-        reach = 1
         try:
-            # The last queries see furthest as a rule, which leaves little to search for the rest.
-            for q, head in self._queries():
-                q = self._capacity - 1 - q
-                rows = np.stack([q, head, np.full_like(q, first), q - reach])
-                while rows.size:
-                    settled, rows = self._round(True, rows, together)
-                    reach = int(np.max(settled[0] - settled[2] + 1, initial=reach))
-                    rows[3] = np.minimum(rows[3], rows[0] - reach)
+            # The last query sees furthest as a rule, which leaves little to search for the rest.
+            head = np.arange(self._heads, dtype=np.float64)
+            reach = self._furthest(np.full_like(head, self._capacity - 1), head, first, 1, together)
+            beyond = _Pairs(reach, self._capacity, first)
+            for q, head in self._queries(True, beyond, together, backwards=True):
+                reach = self._furthest(q, head, first, reach, together)
         except _UnsureError:
             return self._capacity
+        return reach
+
+    def open_queries(self, visible: bool, pairs: _Pairs, together: Together, stride: int) -> Array:
+        """The start of each run of `stride` queries in which a pair may be `visible`."""
+        low = np.arange(0, self._capacity, stride, dtype=np.float64)[:, None]
+        high = np.minimum(low + stride, self._capacity) - 1
+        keys, head = pairs.keys(low, high, self._capacity), np.arange(float(self._heads))
+        gap = np.asarray(float(pairs.nearest)), np.asarray(float(pairs.furthest))
+        always, maybe = truth(self._mask, Rows((low, high), keys, head, together, gap))
+        unsettled = (maybe if visible else ~always) & (keys[0] <= keys[1])
+        return np.asarray(low[unsettled.any(axis=1), 0])
+
+    def _furthest(self, q: Array, head: Array, first: int, reach: int, together: Together) -> int:
+        rows = np.stack([q, head, np.full_like(q, first), q - reach])
+        while rows.size:
+            settled, rows = self._round(True, rows, together)
+            reach = int(np.max(settled[0] - settled[2] + 1, initial=reach))
+            rows[3] = np.minimum(rows[3], rows[0] - reach)
         return reach
 
     def _first(self, visible: bool, rows: Array, together: Together) -> Witness | None:
@@ -215,9 +272,7 @@ class _Search:
         """Of (q, head, first key, last key) columns: the `visible` ones, and open halves."""
         rows = rows[:, rows[2] <= rows[3]]
         q, head, low, high = rows
-        self._work += self._cost * max(q.size, 1000)
-        if self._work > _WORK or q.size > _MOST_OPEN_ROWS:
-            raise _UnsureError
+        self._spend(q.size)
         judged = truth(self._mask, Rows((q, q), (low, high), head, together))
         always, maybe = (np.broadcast_to(flags, q.shape) for flags in judged)
         left = rows[:, maybe & ~always]
@@ -226,10 +281,24 @@ class _Search:
         right[2] = left[3] + 1
         return rows[:, always if visible else ~maybe], np.concatenate([left, right], axis=1)
 
-    def _queries(self) -> Iterator[Range]:
-        """Every (query, head) pair, in batches that start small."""
-        start, size, total = 0, 16, self._capacity * self._heads
+    def _spend(self, rows: int) -> None:
+        work = self._cost * max(rows, 1000)
+        self._work += work
+        exhausted = self._work > _WORK or self._budget.spent + work > _SEARCHES * _WORK
+        if exhausted or rows > _MOST_OPEN_ROWS:
+            raise _UnsureError
+        self._budget.spent += work
+
+    def _queries(
+        self, visible: bool, pairs: _Pairs, together: Together, backwards: bool = False
+    ) -> Iterator[Range]:
+        """Every (query, head) pair that is left open, in batches that start small."""
+        self._spend(self._capacity // self._stride * self._heads)
+        starts = self.open_queries(visible, pairs, together, self._stride)
+        start, size, total = 0, 16, len(starts) * self._stride * self._heads
         while start < total:
-            pairs = np.arange(start, min(start + size, total), dtype=np.float64)
-            yield pairs // self._heads, pairs % self._heads
+            numbers = np.arange(start, min(start + size, total))
+            place, head = np.divmod(total - 1 - numbers if backwards else numbers, self._heads)
+            q = starts[place // self._stride] + place % self._stride
+            yield q[q < self._capacity], head[q < self._capacity].astype(np.float64)
             start, size = start + size, min(size * 16, _LARGEST_BATCH)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attnc.backends.backend import Backend
 from attnc.backends.registry import BACKENDS
@@ -11,7 +11,7 @@ from attnc.ir import masks
 from attnc.ir.attention import Group
 from attnc.ir.model import Spec
 from attnc.ir.program import Attend, Input, Lookup
-from attnc.ir.proofs import MaskFacts, analyse, check_range
+from attnc.ir.proofs import Budget, MaskFacts, analyse, check_range
 from attnc.ir.runs import Rotate
 from attnc.options import Io, Need
 from attnc.targets.target import Target
@@ -27,6 +27,7 @@ class Request:
     capacity: int
     io: Io
     without: frozenset[str]
+    budget: Budget = field(default_factory=Budget, repr=False, compare=False)
 
     @property
     def backend(self) -> Backend:
@@ -63,7 +64,7 @@ class Request:
     def prove(self, group: Group) -> MaskFacts:
         if group.bias:
             check_range(group.bias, self.capacity, group.at("bias"))
-        return analyse(group.mask, group.heads, self.capacity, group.at("mask"))
+        return analyse(group.mask, group.heads, self.capacity, group.at("mask"), self.budget)
 
 
 def settle_capacity(spec: Spec) -> tuple[int, list[Diagnostic]]:
