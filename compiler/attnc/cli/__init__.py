@@ -67,7 +67,9 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 refused or failed a check, 2 wrong usage."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # Windows gives a pipe or a file the local code page, in which most text has no spelling.
+        local = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding="utf-8" if local else None, errors="replace")
     try:
         app(arguments, prog_name="attnc")
     except AttncError as refusal:
