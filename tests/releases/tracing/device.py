@@ -25,6 +25,7 @@ _LIBRARY_WORK = re.compile(
     r"(cudnn(ReduceTensor|\w+Forward|BackendExecute|OpTensor|AddTensor)"
     r"|cublas(LtMatmul|LtMatrixTransform|[SD]geam)|cudaGraphLaunch)$"
 )
+_ONE_NUMBER = 8  # bytes
 _READ_BACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -83,7 +84,7 @@ def recording(reads=()):
     result, before = Recording(), allocated()
     hook, answer = ctypes.c_void_p.in_dll(_library(), "trace_read_back"), _answering(reads)
     with tempfile.NamedTemporaryFile("r") as log:
-        hook.value = ctypes.cast(answer, ctypes.c_void_p).value if reads else None
+        hook.value = ctypes.cast(answer, ctypes.c_void_p).value
         _library().trace_start(log.name.encode())
         try:
             yield result
@@ -105,6 +106,8 @@ def _answering(reads):
     def answer(address, size):
         if size in turns:
             ctypes.memmove(address, next(turns[size]), size)
+        elif size <= _ONE_NUMBER:  # an arena would give whatever it last held there
+            ctypes.memset(address, 0, size)
 
     return _READ_BACK(answer)
 
