@@ -41,7 +41,7 @@ def importers(*libraries):
 
 # A package may import only those on earlier lines. Single modules at the top come before them all.
 ORDER = [
-    ["syntax", "targets"],
+    ["syntax", "targets", "prompts"],
     ["ir", "backends"],
     ["frontend", "planning"],
     ["lowering"],
@@ -101,7 +101,7 @@ def test_only_the_backends_know_the_providers():
 
 
 def test_each_heavy_library_has_one_home():
-    assert importers("onnx", "onnx_ir") == {"emission"}
+    assert importers("onnx", "onnx_ir") == {"emission", "runtime"}  # which reads others' graphs
     assert importers("onnxruntime", "onnxruntime_genai") <= {"runtime"}
     assert importers("torch", "transformers") <= {"verification"}
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from attnc.commands.plan import Explanation, explain
     from attnc.commands.probe import probe, skip_list
     from attnc.commands.profile import profile
-    from attnc.commands.run import run
+    from attnc.commands.run import Chat, run
     from attnc.commands.verify import verify
     from attnc.diagnostics import AttncError, Diagnostic
     from attnc.locking.changes import Change
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
 _HOMES = {
     "Bumped": "commands.lock",
+    "Chat": "commands.run",
     "Checked": "commands.lock",
     "bump": "commands.lock",
     "check": "commands.lock",
@@ -65,6 +66,7 @@ __all__ = [
     "Benchmark",
     "Bumped",
     "Change",
+    "Chat",
     "Checked",
     "Compiled",
     "Diagnostic",

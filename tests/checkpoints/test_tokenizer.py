@@ -1,8 +1,13 @@
+import json
+
 import pytest
 
+import attnc
+from attnc import manifest
 from attnc.checkpoints import tokenizer
 from attnc.checkpoints.tokenizer import read_tokenizer
 from tests.support.handmade import VOCAB
+from tests.support.prompts import byte_level, save
 
 
 def read(handmade, special=(), words=(), size=VOCAB):
@@ -34,7 +39,7 @@ def test_ids_outside_the_vocabulary_are_dropped(handmade):
     [
         (1, ["<eos>", "<blank>", "<pad>"], 1),
         (0, ["<eos>", "<pad>", "<reserved_1>"], 1),  # the declared id is the stop token
-        (9, ["<eos>", "<reserved_1>", "<tool>"], 1),  # the declared id is ordinary text
+        (9, ["<eos>", "<unk>", "<tool>"], 1),  # the declared id is ordinary text
         (2, ["<eos>", "<unk>", "<turn>"], 1),  # the chat template writes the declared id
         (None, ["<eos>", "<unk>", "<turn>"], 1),
     ],
@@ -52,14 +57,76 @@ def test_a_row_beyond_the_tokenizer_pads(handmade):
     assert (found.tokens["pad"], found.limits) == (VOCAB - 1, ())
 
 
-def test_without_a_spare_token_a_control_character_pads(handmade, snapshot):
+def test_a_byte_that_no_text_holds_pads(handmade):
     handmade.json("config.json", eos_token_id=0)
-    found = read(handmade, ["<eos>"], ["!", "\u0101"])
-    assert found.tokens["pad"] == 2
+    found = read(handmade, ["<eos>", "<reserved_0>"], ["!", "<0xFF>"])
+    assert (found.tokens["pad"], found.limits) == (3, ())
+
+
+def test_a_token_that_a_fine_tune_may_use_never_pads(handmade, snapshot):
+    handmade.json("config.json", eos_token_id=0)
+    found = read(handmade, ["<eos>", "<unused0>", "<tool>", "<eot2>"], ["!", "\u0101"])
+    assert found.tokens["pad"] == 5
     snapshot(*found.limits)
 
 
-@pytest.mark.parametrize("files", [(), ("merges.txt",)], ids=["none", "some"])
+def genai_config(handmade, **options):
+    compiled = attnc.compile(handmade.spec, handmade.out, **options)
+    return json.loads((handmade.out / "genai_config.json").read_text()), compiled
+
+
+@pytest.mark.parametrize(
+    ("stated", "written"),
+    [
+        (
+            {"do_sample": True, "temperature": 0.6},
+            {"do_sample": True, "temperature": 0.6, "top_k": 50},
+        ),
+        (
+            {"do_sample": True, "top_k": -1, "top_p": 0.9},
+            {"do_sample": True, "top_k": 0, "top_p": 0.9},
+        ),
+        ({"top_k": 1000, "repetition_penalty": 1.1}, {"top_k": VOCAB, "repetition_penalty": 1.1}),
+        ({"do_sample": True, "temperature": 0, "top_p": None, "num_beams": 4}, {}),
+    ],
+)
+def test_sampling_defaults_reach_genai(handmade, stated, written):
+    import onnxruntime_genai as genai
+
+    handmade.json("generation_config.json", **stated)
+    search = genai_config(handmade)[0]["search"]
+    assert search == {"max_length": 64, "past_present_share_buffer": True, **written}
+    model = genai.Model(str(handmade.out))
+    params = genai.GeneratorParams(model)
+    assert {key: params.get_search_options()[key] for key in written} == pytest.approx(written)
+    generator = genai.Generator(model, params)
+    generator.append_tokens([1, 2])
+    generator.generate_next_token()
+
+
+def test_a_sampler_that_genai_lacks_is_a_warning(handmade):
+    handmade.json("generation_config.json", do_sample=True, min_p=0.05, typical_p=1.0)
+    [lost] = [w.message for w in read(handmade).warnings]
+    assert "`min_p`" in lost
+
+
+def test_tool_and_reasoning_ids_reach_a_genai_that_knows_them(handmade):
+    import onnxruntime_genai as genai
+
+    words = byte_level()
+    words.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    save(handmade, words)
+    genai_config(handmade)
+    stock = genai.Tokenizer(genai.Model(str(handmade.out)))
+    tags = stock.bot_token_id, stock.eot_token_id, stock.bor_token_id, stock.eor_token_id
+    assert tags == (500, 501, 502, 503)
+    assert manifest.read(handmade.out)["requires"]["genai"] == "0.15.2"
+    assert "bot_token_id" not in genai_config(handmade, genai="0.14.1")[0]["model"]
+
+
+@pytest.mark.parametrize(
+    "files", [(), ("merges.txt",), ("tokenizer.model",)], ids=["none", "some", "sentencepiece"]
+)
 def test_missing_tokenizer_files(handmade, snapshot, files):
     for name in files:
         (handmade.folder / name).write_text("")
@@ -74,10 +141,17 @@ def test_missing_tokenizer_files(handmade, snapshot, files):
     [
         ("config.json", '{"eos_token_id": "</s>"}'),
         ("generation_config.json", '{"eos_token_id": 2'),
+        ("generation_config.json", '{"temperature": "0.7"}'),
         ("tokenizer.json", '{"added_tokens": [{"id"'),
         ("tokenizer.json", '{"added_tokens": [], "model": {"vocab": {"a"'),
     ],
-    ids=["text-for-id", "broken-config", "cut-in-added-tokens", "cut-in-vocabulary"],
+    ids=[
+        "text-for-id",
+        "broken-config",
+        "text-for-number",
+        "cut-in-added-tokens",
+        "cut-in-vocabulary",
+    ],
 )
 def test_a_bad_file(handmade, refused, name, text):
     (handmade.folder / name).write_text(text)

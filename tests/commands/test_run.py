@@ -1,13 +1,17 @@
+import io
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import attnc
 from attnc.runtime import text
 from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.sampling import Sampling
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
+from tests.support.prompts import in_run
 from tests.support.tiny import tiny
 from tests.support.tiny_tokenizer import BOS
 
@@ -31,9 +35,9 @@ def spelt(tokens):
     return "".join(map(text.tokenizer_of(session).create_stream().decode, tokens))
 
 
-def chat(tokenizer, prompt):
-    turn = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+def chat(tokenizer, prompt, before=()):
+    turns = [*before, {"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
 
 
 def test_a_spec_is_compiled_once_and_answers_in_its_template(
@@ -57,7 +61,7 @@ def test_without_a_template_the_prompt_is_completed(add_bos, tokenizer, tmp_path
     del config["chat_template"]
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     ids = [BOS] * add_bos + tokenizer.encode("once upon", add_special_tokens=False)
-    assert text.encoded(GenaiSession(folder), "once upon") == (ids, {})
+    assert in_run(folder, [[{"content": "once upon"}]]) == [ids]
     assert "".join(attnc.run(folder, "once upon", max_tokens=5)) == spelt(greedy(ids, 5))
 
 
@@ -65,7 +69,64 @@ def test_a_template_in_its_own_file_is_used(tmp_path, tokenizer):
     folder = copy(built("gemma3"), tmp_path)
     (folder / "chat_template.jinja").write_text("Q{{ messages[0]['content'] }}A")
     ids = tokenizer.encode("QxA", add_special_tokens=False)
-    assert text.encoded(GenaiSession(folder), "x")[0] == ids
+    assert "".join(attnc.run(folder, "x", max_tokens=5)) == spelt(greedy(ids, 5))
+
+
+@pytest.mark.parametrize("options", [{}, {"without": ("ring",)}], ids=["ring", "full"])
+def test_each_turn_of_a_chat_follows_the_whole_conversation(tokenizer, options):
+    """The cache is kept, cut back or built again, by what the new ids share with it."""
+    conversation = attnc.Chat(built("gemma3", capacity=512, **options), system="Be brief.")
+    before = [{"role": "system", "content": "Be brief."}]
+    for prompt in ("one", "two é", "three", "four"):
+        want = greedy(chat(tokenizer, prompt, before), 6)
+        assert "".join(conversation.send(prompt, max_tokens=6)) == spelt(want)
+        answer = tokenizer.decode(want, skip_special_tokens=True)
+        before += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        assert conversation.messages == before
+        refusal(conversation.send, "x" * 512)
+
+
+def test_without_a_prompt_each_line_of_input_is_a_turn(monkeypatch, capsys):
+    folder = built("gemma3", capacity=512)
+    conversation = attnc.Chat(folder, system="S")
+    want = "".join("".join(conversation.send(turn, max_tokens=4)) + "\n" for turn in ("a", "b"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffa\r\n\nb"))
+    assert command(capsys, "run", folder, "--system", "S", "--max-tokens", 4) == (0, want, "")
+
+
+def test_sampling_is_asked_for_and_then_takes_the_folders_defaults(tmp_path, capsys):
+    folder = copy(built("gemma3"), tmp_path)
+
+    def reply(*flags):
+        status, said, _ = command(capsys, "run", folder, "hi", "--max-tokens", 12, *flags)
+        assert status == 0
+        return said
+
+    plain = reply()
+    hot = {"do_sample": True, "temperature": 9.0, "repetition_penalty": 2.0}
+    change_json(folder / "genai_config.json", lambda config: config["search"].update(hot))
+    assert reply() == reply("--temperature", 0, "--repetition-penalty", 1) == plain
+    assert reply("--top-k", 1, "--repetition-penalty", 1) == plain
+    assert reply("--sample", "--seed", 1) == reply("--temperature", 9, "--seed", 1) != plain
+    assert reply("--sample", "--seed", 1) != reply("--sample", "--seed", 2)
+
+
+@pytest.mark.parametrize("settings", [(0.7, 0, 1.0, 1.0), (1.5, 5, 1.0, 1.4), (2.0, 9, 0.6, 1.2)])
+def test_sampling_draws_from_transformers_distribution(settings):
+    import torch
+    import transformers as hf
+
+    temperature, top_k, top_p, penalty = settings
+    random, held = np.random.default_rng(0), [0, 3, 3, 7, 11]
+    logits = random.normal(0, 2, 16).astype(np.float32)
+    steps = [hf.RepetitionPenaltyLogitsProcessor(penalty), hf.TemperatureLogitsWarper(temperature)]
+    steps += [hf.TopKLogitsWarper(top_k or 16), hf.TopPLogitsWarper(top_p)]
+    scores = hf.LogitsProcessorList(steps)(torch.tensor([held]), torch.tensor(logits)[None])
+    want = scores.softmax(-1)[0].numpy()
+    drawn = [Sampling(*settings).choose(logits, held, random) for _ in range(4000)]
+    shares = np.bincount(drawn, minlength=16) / len(drawn)
+    np.testing.assert_allclose(shares, want, atol=0.025)
+    assert not shares[want == 0].any()
 
 
 def test_a_reply_ends_at_the_capacity_or_at_a_stop_token(tokenizer, tmp_path):
@@ -87,9 +148,14 @@ def test_mistakes(tmp_path, snapshot, monkeypatch):
         ("a long prompt", refusal(attnc.run, folder, "x" * 64)),
         ("an override", refusal(attnc.run, folder, "hi", form="internal")),
         ("no tokens", refusal(attnc.run, folder, "hi", max_tokens=0)),
+        ("an empty nucleus", refusal(attnc.run, folder, "hi", top_p=0)),
+        ("not text", refusal(attnc.run, folder, "caf\udce9")),
+        ("speculation", refusal(attnc.run, folder, "hi", speculate=True)),
+        ("a graph", refusal(attnc.run, folder / "model.onnx", "hi")),
     ]
     change_json(folder / "tokenizer_config.json", lambda config: config.pop("chat_template"))
     told.append(("nothing to complete", refusal(attnc.run, folder, "")))
+    told.append(("no template", refusal(attnc.run, folder, "hi", system="Be brief.")))
     data = folder / "model.onnx.data"
     data.write_bytes(b"\xff" * data.stat().st_size)
     told.append(("NaN weights", refusal(lambda: [*attnc.run(folder, "hi")])))

@@ -75,7 +75,7 @@ def test_it_catches_a_wrong_or_forgotten_window_of_a_real_size(mask, tmp_path):
     wide.spec.write_text(wide.spec.read_text().replace("causal and window(512)", mask))
     names = failed(attnc.verify(wide.spec))
     assert any(name.startswith("decode past the window") for name in names)
-    assert ("window size" in names) == ("513" in mask)
+    assert "window size" in names
 
 
 def test_it_catches_a_dropped_overlay():

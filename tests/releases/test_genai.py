@@ -11,6 +11,7 @@ from attnc.targets import table
 from tests.releases import jobs
 from tests.releases.installed import GENAI, NEWEST, PINS, home, needs_releases, on_cpu
 from tests.releases.models import TOLERANCE, compiled, worst_error
+from tests.support import serving
 from tests.support.tiny import make, tiny
 
 pytestmark = needs_releases
@@ -50,9 +51,23 @@ _NEEDING = {
 }
 
 
-@pytest.mark.parametrize(
-    "capability", [name for name, row in table.CAPABILITIES.items() if row.product == "genai"]
-)
+# What the release must have in its Python module.
+_OFFERS = {
+    "genai_tag_tokens": ("Tokenizer", "bot_token_id"),
+    "genai_engine": ("Engine", "create_request"),
+    "genai_speculation": ("GeneratorParams", "set_speculative_options"),
+}
+_ROWS = [name for name, row in table.CAPABILITIES.items() if row.product == "genai"]
+
+
+@pytest.mark.parametrize("capability", _OFFERS)
+def test_a_genai_feature_starts_at_the_release_that_its_row_names(capability):
+    first = str(table.CAPABILITIES[capability].rows[0].since)
+    assert on_cpu(NEWEST, first)(serving.offers, *_OFFERS[capability])
+    assert not on_cpu(NEWEST, GENAI[GENAI.index(first) - 1])(serving.offers, *_OFFERS[capability])
+
+
+@pytest.mark.parametrize("capability", [name for name in _ROWS if name not in _OFFERS])
 def test_a_genai_row_starts_at_the_release_it_names(capability, tmp_path):
     name, changes, no_ring = _NEEDING[capability]
     model = make(name, tmp_path / name, **changes) if changes else tiny(name)

@@ -10,6 +10,7 @@ from PIL import Image
 
 import attnc
 from attnc import manifest
+from attnc.prompts.encoder import Encoder
 from attnc.runtime import text
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.media import checked_media
@@ -171,11 +172,31 @@ def test_real_files_through_stock_genai_and_no_media_in_its_second_turn(files):
         generator.set_inputs(inputs)
 
 
+def encoded(folder, prompt, *files):
+    turn = [{"role": "user", "content": prompt}]
+    return text.encoded(GenaiSession(folder), Encoder(folder), turn, *files)
+
+
+def test_a_chat_keeps_its_images_for_later_turns(files):
+    images, _ = files
+    folder = built("gemma4", capacity=512)
+    chat = attnc.Chat(folder)
+    list(chat.send("what?", images=images[:1], max_tokens=2))
+    for more in ([], images[1:]):
+        said = "".join(chat.send("and?", images=more, max_tokens=1))
+        session = GenaiSession(folder)
+        seen = images[: 1 + len(more)]
+        ids, media = text.encoded(session, Encoder(folder), chat.messages[:-1], seen)
+        logits = reference_for("within_window")(ids, media)[-1]
+        logits[[special.IMAGE, special.AUDIO, special.VIDEO]] = -np.inf
+        assert said == text.tokenizer_of(session).create_stream().decode(int(logits.argmax()))
+
+
 def test_run_answers_about_two_images_and_a_clip(files, capsys):
     images, clip = files
     folder = built("gemma4", capacity=512)
     session = GenaiSession(folder)
-    ids, media = text.encoded(session, "what?", images, clip)
+    ids, media = encoded(folder, "<|image|><|image|><|audio|>what?", images, clip)
     assert ids[0] == special.BOS
     assert [ids.count(t) for t in (special.BOS, special.BEGIN_IMAGE, special.AUDIO)] == [1, 2, 12]
     reply = []
@@ -198,7 +219,7 @@ def test_files_that_run_cannot_use(files, tmp_path, snapshot):
     Image.open(images[0]).save(jpeg, comment=b"a thumbnail ends like this: \xff\xd9")
     cut.write_bytes(jpeg.read_bytes()[:-100])
     jpeg.write_bytes(jpeg.read_bytes() + b"a video may follow: \xff\xda")
-    assert "pixel_values" in text.encoded(GenaiSession(folder), "a", [jpeg])[1]
+    assert "pixel_values" in encoded(folder, "<|image|>a", [jpeg])[1]
     unreadable = refusal(attnc.run, folder, "a", audio=jpeg).splitlines()
     told = [
         ("missing", refusal(attnc.run, folder, "a", images=[tmp_path / "none.png"])),

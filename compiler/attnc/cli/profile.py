@@ -9,7 +9,7 @@ import typer
 
 
 def profile(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A compiled model folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A model folder, by any exporter.")],
     length: Annotated[
         str | None, typer.Option(metavar="N", help="Tokens in the prompt. Default: 128.")
     ] = None,

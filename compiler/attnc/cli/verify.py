@@ -12,7 +12,7 @@ from attnc.options import Options
 @planning
 def verify(
     model: Annotated[
-        str, typer.Argument(metavar="SPEC|DIR", help="A .kv file, a ready spec or a model folder.")
+        str, typer.Argument(metavar="SPEC|DIR", help="A spec, or a model folder by any exporter.")
     ],
     options: Options,
     shrink: Annotated[

@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -20,7 +20,7 @@ from attnc.checkpoints.tensors import open_checkpoint, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.plan import Explanation
 from attnc.commands.plan import plan as plan_spec
-from attnc.diagnostics import Diagnostic, error
+from attnc.diagnostics import Diagnostic, error, warning
 from attnc.emission import configs, graphs, report
 from attnc.lowering.plan import Plan
 from attnc.lowering.storage import DATA_FILE
@@ -109,6 +109,7 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
         doubts = disagreements(checkpoint, plan.model, plan.capacity) if checkpoint else []
         with claim(out) as folder:
             doubts += _losses(folder, plan, with_data=data is not None)
+            tokenizer = _sparing(folder, tokenizer)
             written = _write(plan, folder, tokenizer, data, weights)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
@@ -129,19 +130,32 @@ def _write(
 ) -> tuple[str, ...]:
     from attnc.emission.onnx_model import to_bytes  # slow to import, and refusals do not need it
 
-    files = {n: _json(c) for n, c in configs.config_files(plan, tokenizer.tokens).items()}
+    genai = configs.config_files(plan, tokenizer.tokens, tokenizer.search, tokenizer.tags)
+    files = {n: _json(c) for n, c in genai.items()}
     files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
     built = graphs.build(plan)
     files |= {n: to_bytes(graph, plan.target, plan.storage.offsets) for n, graph in built.items()}
     names = sorted([*files, manifest.FILE, *([DATA_FILE] if data else [])])
     folder.require_free(names)
 
-    described = configs.manifest(plan, tokenizer.tokens, weights, names)
+    described = configs.manifest(plan, tokenizer.tokens, tokenizer.tags, weights, names)
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
     described["graphs"] = {name: hashlib.sha256(files[name]).hexdigest() for name in built}
     if data:
         described["data_sha256"] = folder.provide(data)
     return folder.update({**files, manifest.FILE: _json(described)}, with_data=data is not None)
+
+
+def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
+    """A folder that has the checkpoint's own tokenizer files keeps them as they are."""
+    changed = {n: c for n, c in tokenizer.originals.items() if c != tokenizer.files[n]}
+    if not (kept := [name for name, content in changed.items() if folder.lends(name, content)]):
+        return tokenizer
+    told = warning(
+        f"kept the checkpoint's {' and '.join(kept)}, which onnxruntime-genai reads differently",
+        hint="compile into another folder, where attnc can rewrite them",
+    )
+    return replace(tokenizer, files=tokenizer.originals, warnings=(*tokenizer.warnings, told))
 
 
 def _losses(folder: Folder, plan: Plan, with_data: bool) -> Iterator[Diagnostic]:

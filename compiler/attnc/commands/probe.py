@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import error
 from attnc.options import PROVIDERS, choose
-from attnc.runtime.libraries import install_hint, is_available, onnxruntime
+from attnc.runtime.libraries import install_hint, installed_release, is_available
 from attnc.runtime.probing.capabilities import probe_capabilities
 from attnc.runtime.probing.conformance import expected_failures, run_conformance
 from attnc.runtime.probing.findings import ProbeReport
@@ -23,7 +21,7 @@ def probe(
     and TensorScatter cases. `ort` is the release whose rows to compare with, by default the
     installed one. The report's `ok` is false if anything disagrees.
     """
-    installed = _installed()
+    installed = installed_release()
     target, warnings = bare_release(choose("provider", provider, PROVIDERS), ort or installed)
     if not is_available(target.provider):
         raise error(
@@ -45,11 +43,5 @@ def skip_list(*, provider: str = HOST.provider, ort: str | None = None) -> dict[
 
     It runs nothing, and needs ONNX Runtime only to default `ort` to the installed release.
     """
-    target, _ = bare_release(choose("provider", provider, PROVIDERS), ort or _installed())
+    target, _ = bare_release(choose("provider", provider, PROVIDERS), ort or installed_release())
     return expected_failures(target)
-
-
-def _installed() -> str:
-    """Nightly and vendor builds add a suffix to the release number."""
-    version: str = onnxruntime().__version__
-    return re.sub(r"^(\d+\.\d+\.\d+).*", r"\1", version)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Unpack
@@ -11,25 +12,31 @@ from typing import Literal, Unpack
 from attnc import manifest
 from attnc.checkpoints.locate import locate
 from attnc.checkpoints.tensors import open_checkpoint
-from attnc.commands.arguments import Progress, is_folder, note, quiet, refuse_overrides
+from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quiet, refuse_overrides
 from attnc.commands.compile import compile_plan
 from attnc.commands.gpu_report import gpu_report
-from attnc.diagnostics import error
+from attnc.diagnostics import AttncError, error
 from attnc.frontend.load import load
 from attnc.ir import masks
 from attnc.ir.model import Checkpoint, Model
 from attnc.lowering.pipeline import make_plan
 from attnc.options import Options, StrPath, check_names, choose
+from attnc.prompts.encoder import Encoder
+from attnc.prompts.pipeline import FILE as TOKENIZER
 from attnc.runtime.driver import require_weights
-from attnc.runtime.libraries import onnxruntime
+from attnc.runtime.foreign import Foreign, read_foreign
+from attnc.runtime.libraries import genai, onnxruntime
 from attnc.verification import transformers_model
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
 from attnc.verification.locating import Transparent
 from attnc.verification.numpy_model import NumpyModel
-from attnc.verification.results import Verification
+from attnc.verification.prompt_ids import SCENARIO, Prompt, prompts_of
+from attnc.verification.results import Verification, refusal_note
 from attnc.verification.runner import LONG_PROMPT, Settings, run_scenarios
+from attnc.verification.scenarios import Described
 from attnc.verification.shrink import with_random_checkpoint
 from attnc.verification.tolerances import DIVERGENCE_ON_GRID
+from attnc.verification.transformers_prompts import transformers_prompts
 
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
@@ -43,6 +50,12 @@ class _Build:
     folder: Path
     checkpoint: Path
     model: Model | None
+    foreign: Foreign | None = None
+
+    def described(self) -> Described:
+        if self.foreign:
+            return Described(contract=self.foreign.contract, tokens=self.foreign.tokens)
+        return manifest.read(self.folder)
 
 
 def verify(
@@ -58,7 +71,8 @@ def verify(
 ) -> Verification:
     """Run a model through every scenario in the real runtime, and compare it with a reference.
 
-    `model` is a model folder, or a spec, which is compiled into a temporary one. `reference` is
+    `model` is a model folder, or a spec, which is compiled into a temporary one. Another
+    exporter's genai folder needs `weights`, its checkpoint. `reference` is
     `transformers` or `numpy`; by default the first if it is installed and knows the checkpoint.
     NumPy evaluates the spec, so a folder needs its `spec` for that. `image_rule` names the mask
     that transformers gives to images. `shrink` needs no checkpoint: it checks a small random
@@ -87,10 +101,11 @@ def verify(
             raise error(f"`--spec` names the spec of a model folder, and {model} is not a folder")
         else:
             build = _compiled(Path(model), shrink, options, Path(scratch), progress)
-        described = manifest.read(build.folder)
+        described = build.described()
         kind, judge, settings, notes = _reference(build, "numpy" if shrink else kind, rule)
         least = _SHRUNK_LONG_PROMPT if shrink else LONG_PROMPT
         settings = replace(settings, long=max(least, _span_of_masks(build.model, described)))
+        settings = replace(settings, prompts=_prompts(build, kind, notes), foreign=build.foreign)
         quantised = described["contract"]["quant"] != "none"
         if shrink:
             settings = replace(settings, tolerance=DIVERGENCE_ON_GRID if quantised else None)
@@ -112,6 +127,8 @@ def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options
         raise error(f"`--shrink` compiles a spec afresh, and {folder} is a folder")
     if spec is None:
         refuse_overrides(folder, options, allowed=["provider", "weights"])
+    if is_foreign(folder):
+        return _foreign(folder, spec, options)
     described = manifest.read(folder)
     require_weights(folder, described)
     assert described["weights"]
@@ -130,6 +147,36 @@ def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options
     if model and _sizes(model) != (contract["vocab"], _media_widths(contract["media"])):
         raise error(f"{folder} was not compiled from {spec}: their vocabularies or media differ")
     return _Build(folder, checkpoint, model)
+
+
+def _foreign(folder: Path, spec: StrPath | None, options: Options) -> _Build:
+    genai()
+    if not (weights := options.get("weights")):
+        raise error(
+            f"attnc did not write {folder}, so it does not know the checkpoint to compare with",
+            hint="name it with `--weights DIR|ID`",
+        )
+    foreign = read_foreign(folder)
+    checkpoint = locate(Checkpoint(str(weights), None, Path.cwd(), None))
+    model = None if spec is None else load(spec, options | Options(provider=None)).model
+    return _Build(folder, checkpoint, model, foreign)
+
+
+def _prompts(build: _Build, kind: _Kind, notes: list[str]) -> tuple[Prompt, ...]:
+    """By transformers if that is the reference and can read the tokenizer, or by its files."""
+    if not (build.checkpoint / TOKENIZER).is_file():
+        return ()
+    if kind == "transformers":
+        with suppress(AttncError):
+            if (prompts := transformers_prompts(build.checkpoint)) is None:
+                notes.append("transformers' tokenizer loses text, so no prompt ids were compared.")
+            return prompts or ()
+    try:
+        encoder = Encoder(build.checkpoint)
+    except AttncError as refusal:
+        notes.append(refusal_note(SCENARIO, refusal))
+        return ()
+    return prompts_of(encoder.encode, is_chat=encoder.template is not None)
 
 
 def _sizes(model: Model) -> tuple[int, list[int]]:
@@ -188,12 +235,12 @@ def _reference(
     return "numpy", numpy_model, Settings(), notes
 
 
-def _span_of_masks(model: Model | None, described: manifest.Manifest) -> int:
+def _span_of_masks(model: Model | None, described: Described) -> int:
     """A length past every number in a mask, for masks such as kept tokens that have no reach."""
     nodes = (node for group in (model.groups if model else ()) for node in masks.walk(group.mask))
     numbers = (int(abs(node.value)) for node in nodes if isinstance(node, masks.Number))
     return 2 * max((n for n in numbers if n < described["contract"]["capacity"]), default=0)
 
 
-def _has_images(described: manifest.Manifest) -> bool:
+def _has_images(described: Described) -> bool:
     return bool(described["contract"]["media"] or described["contract"]["block_tokens"])

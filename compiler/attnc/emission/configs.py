@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attnc import manifest as schema
@@ -13,11 +13,14 @@ from attnc.emission.report import as_data
 from attnc.ir.model import Media
 from attnc.lowering.plan import Plan
 
+_TAGS = "genai_tag_tokens"
 _IMAGE_PROCESSOR = "processor_config.json"
 _AUDIO_PROCESSOR = "audio_processor_config.json"
 
 
-def config_files(plan: Plan, tokens: schema.Tokens) -> dict[str, Any]:
+def config_files(
+    plan: Plan, tokens: schema.Tokens, sampling: Mapping[str, float], tags: Mapping[str, int]
+) -> dict[str, Any]:
     """genai's files by name. It refuses keys that it does not know, so they are kept few."""
     if plan.io == "explicit":
         return {}
@@ -33,7 +36,13 @@ def config_files(plan: Plan, tokens: schema.Tokens) -> dict[str, Any]:
         model["bos_token_id"] = tokens["bos"]
     if tokens["stop"]:
         model["eos_token_id"] = tokens["stop"]
-    search = {"max_length": plan.capacity, "past_present_share_buffer": plan.fixed_buffers}
+    if _takes(plan, tags):
+        model |= tags
+    search = {
+        "max_length": plan.capacity,
+        "past_present_share_buffer": plan.fixed_buffers,
+        **sampling,
+    }
     files: dict[str, Any] = {"genai_config.json": {"model": model, "search": search}}
     if media:
         model |= _media(media)
@@ -44,9 +53,13 @@ def config_files(plan: Plan, tokens: schema.Tokens) -> dict[str, Any]:
 
 
 def manifest(
-    plan: Plan, tokens: schema.Tokens, weights: schema.Weights | None, files: Sequence[str]
+    plan: Plan,
+    tokens: schema.Tokens,
+    tags: Mapping[str, int],
+    weights: schema.Weights | None,
+    files: Sequence[str],
 ) -> schema.Manifest:
-    ort, genai = plan.target.oldest_for(plan.relies_on)
+    ort, genai = plan.target.oldest_for([*plan.relies_on, *[_TAGS] * _takes(plan, tags)])
     return {
         "format": schema.FORMAT,
         "attnc": __version__,
@@ -59,6 +72,11 @@ def manifest(
         "files": list(files),
         "plan": as_data(plan),
     }
+
+
+def _takes(plan: Plan, tags: Mapping[str, int]) -> bool:
+    """An older genai refuses a config with the ids around tool calls and reasoning."""
+    return bool(tags) and plan.target.supports(_TAGS)
 
 
 def _decoder(plan: Plan) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from attnc import limits
 from attnc.diagnostics import Span, error
 from attnc.frontend.evaluator import Evaluator
 from attnc.frontend.fields import Fields
-from attnc.frontend.kinds import COUNT, IGNORED, TEXT, TOKENS, Given, instance, kind, list_of
+from attnc.frontend.kinds import COUNT, IGNORED, INDEX, TEXT, TOKENS, Given, instance, kind, list_of
 from attnc.frontend.modules import File
 from attnc.frontend.soundness import problems
 from attnc.frontend.trace import Trace
@@ -39,6 +39,7 @@ def read_model(
     media = fields.get("media", instance("a `media(...)`", Media))
     positions = fields.get("positions", COUNT)
     stop_tokens = fields.get("stop_tokens", TOKENS) or ()
+    pad_token = fields.get("pad_token", INDEX)
     ignored = fields.get("ignore", IGNORED) or ()
     checkpoint = _checkpoint(fields, folder, options)
     if layers and decoder:
@@ -57,6 +58,7 @@ def read_model(
                 ignored=(*decoder.ignored, *ignored),
                 renames=decoder.renames,
                 span=blocks[0].name.span,
+                pad_token=pad_token,
             )
             fields.errors += problems(model, trace.places, fields.spans, evaluator.shrink)
     fields.stop_if_any()

@@ -92,6 +92,8 @@ def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncEr
 
 def _token_ids(model: Model, spans: Mapping[str, Span]) -> Iterator[AttncError]:
     uses = [(token, spans["stop_tokens"]) for token in model.stop_tokens]
+    if model.pad_token is not None:
+        uses.append((model.pad_token, spans["pad_token"]))
     if model.media:
         uses += [(e.token, spans["media"]) for e in (model.media.image, model.media.audio) if e]
     for group in model.groups:

@@ -78,6 +78,7 @@ class Model:
     switchable: tuple[tuple[str, Checkpoint], ...] = field(default=(), compare=False)
     # Once those have changed the decoder: the model as its spec states it.
     stated: Model | None = field(default=None, compare=False, repr=False)
+    pad_token: int | None = None
 
     @property
     def attending(self) -> tuple[Layer, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from attnc import manifest
+from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.options import StrPath
 from attnc.runtime.driver import require_weights
@@ -48,7 +49,7 @@ class GenaiSession:
         model = self.config["model"]
         self.pad: int = model.get("pad_token_id", 0)
         self.stop = frozenset(np.atleast_1d(model.get("eos_token_id", [])).tolist())
-        self.max_length = chosen_length(max_length, model["context_length"])
+        self.max_length = self._most_length = chosen_length(max_length, model["context_length"])
         hint = None
         if described:
             require_weights(folder, described)
@@ -64,7 +65,7 @@ class GenaiSession:
         with reporting(f"onnxruntime-genai {genai().__version__} cannot load {folder}", hint):
             config = genai().Config(str(folder))
             compiled_for = self.contract["provider"] if self.contract else None
-            chosen = chosen_provider(provider, compiled_for or "cpu")
+            chosen = self._provider = chosen_provider(provider, compiled_for or "cpu")
             if provider and chosen != compiled_for:
                 _set_provider(config, chosen)
             overlay = {"session_options": options | (session_options or {})}
@@ -130,8 +131,9 @@ class GenaiSession:
         self._start(len(self.lengths) if batch is None else batch)
 
     def shorten(self, max_length: int) -> None:
-        """Start again with less room, since genai allocates all of it at once."""
-        self.max_length = min(max_length, self.max_length)
+        """Start again with this much room, since genai allocates all of it at once."""
+        aligned = BACKENDS[self._provider].aligned(max_length)
+        self.max_length = min(aligned, self._most_length)
         self._rules = replace(self._rules, max_length=self.max_length)
         self.reset()
 

@@ -37,6 +37,12 @@ def preload_problems(ort: Any) -> tuple[str, ...]:
     return tuple(line for line in printed.getvalue().splitlines() if line.startswith("Failed"))
 
 
+def installed_release() -> str:
+    """ONNX Runtime's, without the suffix that nightly and vendor builds add."""
+    version: str = onnxruntime().__version__
+    return re.sub(r"^(\d+\.\d+\.\d+).*", r"\1", version)
+
+
 def is_available(provider: Provider) -> bool:
     """Whether ONNX Runtime has the provider, and the provider a device."""
     ort = onnxruntime()

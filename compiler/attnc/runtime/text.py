@@ -1,117 +1,49 @@
-"""Prompts, images and audio through genai's own tokenizer and processor, and greedy replies."""
+"""A prompt as token ids, with its images and audio through genai's own processor."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from attnc.diagnostics import error
+from attnc.prompts.encoder import Encoder
+from attnc.prompts.templates import Messages
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import genai, reporting
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, marker_tokens
+from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES
 from attnc.runtime.session import MediaInputs
-from attnc.textfiles import read_json, read_text
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
-_KEY_ALIGNMENT = 64  # CUDA's fused kernels want an aligned buffer length
 
 
 def tokenizer_of(session: GenaiSession) -> Any:
-    if not (session.folder / "tokenizer.json").is_file():
-        raise error(
-            f"{session.folder} has no tokenizer.json",
-            hint="add it to the checkpoint and compile again, or feed ids to `attnc.Driver`",
-        )
     with reporting(f"onnxruntime-genai cannot load the tokenizer in {session.folder}"):
         return genai().Tokenizer(session.model)
 
 
 def encoded(
-    session: GenaiSession, prompt: str, images: Sequence[Path] = (), audio: Path | None = None
+    session: GenaiSession,
+    encoder: Encoder,
+    messages: Messages,
+    images: Sequence[Path] = (),
+    audio: Path | None = None,
 ) -> tuple[list[int], MediaInputs]:
-    """One user turn in the chat template, or plain text to complete if there is no template."""
-    tokenizer = tokenizer_of(session)
-    prompt = _with_placeholders(session, prompt, len(images), audio is not None)
-    template = _chat_template(session.folder)
-    with reporting("onnxruntime-genai cannot encode the prompt"):
-        if template:
-            turn = json.dumps([{"role": "user", "content": prompt}])
-            prompt = tokenizer.apply_chat_template(
-                messages=turn, template_str=template, add_generation_prompt=True
-            )
-        opening = [] if template else _opening(tokenizer)
-        tokenizer.update_options(add_special_tokens="false")
-        if images or audio:
-            ids, media = _processed(session, prompt, images, audio)
-        else:
-            ids, media = tokenizer.encode(prompt).tolist(), {}
-    if not opening and not ids:
+    """The conversation in the chat template, or its last message if there is no template."""
+    prompt = encoder.prompt(messages)
+    ids, media = encoder.ids(prompt), cast(MediaInputs, {})
+    if images or audio:
+        # Only genai's processor knows how many tokens a file takes, and it encodes the text too.
+        ids, media = _processed(session, prompt, images, audio)
+    if not (ids := encoder.opened(ids)):
         raise error("the prompt is empty", hint="this model has no token to start from")
-    return (ids if ids[: len(opening)] == opening else opening + ids), media
+    return ids, media
 
 
-def reply(
-    session: GenaiSession, ids: Sequence[int], media: MediaInputs, max_tokens: int
-) -> Iterator[str]:
-    """Runs the prompt at once, and each further step as the text is asked for."""
-    if len(ids) > session.max_length:
-        raise error(
-            f"the prompt has {len(ids)} tokens, and the model's capacity is {session.max_length}",
-            hint="shorten it, or compile with a larger `--capacity` if the model's positions allow",
-        )
-    needed = len(ids) + max_tokens
-    session.shorten(needed + -needed % _KEY_ALIGNMENT)
-    stream = tokenizer_of(session).create_stream()
-    # A reply has no features to put in a placeholder's row, and cannot send a whole block.
-    placeholders = list(marker_tokens(session.contract)) if session.contract else []
-
-    def pieces(logits: Any) -> Iterator[str]:
-        for count in range(1, max_tokens + 1):
-            if np.isnan(logits).any():
-                raise error("the model's logits hold NaN", hint="check it with `attnc verify`")
-            logits[0, placeholders] = -np.inf
-            token = int(logits[0].argmax())
-            if token in session.stop:
-                return
-            with reporting(f"onnxruntime-genai cannot decode token {token}"):
-                piece = stream.decode(token)
-            if piece:
-                yield piece
-            if count == max_tokens or session.lengths[0] == session.max_length:
-                return
-            logits = session.step([[token]])
-
-    return pieces(session.step([ids], media))
-
-
-def _chat_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        found = read_json(folder / name).get("chat_template") if (folder / name).is_file() else None
-        if isinstance(found, list):
-            named = (entry for entry in found if isinstance(entry, dict))
-            found = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        if isinstance(found, str):
-            return found
-    return None
-
-
-def _opening(tokenizer: Any) -> list[int]:
-    """The special tokens that the tokenizer puts before plain text, such as a BOS."""
-    tokenizer.update_options(add_special_tokens="false")
-    first = int(tokenizer.encode("a")[0])
-    tokenizer.update_options(add_special_tokens="true")
-    marked: list[int] = tokenizer.encode("a").tolist()
-    return marked[: marked.index(first)] if first in marked else []
-
-
-def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: bool) -> str:
+def with_placeholders(
+    session: GenaiSession, encoder: Encoder, prompt: str, images: int, audio: bool
+) -> str:
     """Media that the prompt does not place itself goes first. genai would put it before the BOS."""
     media = session.contract["media"] if session.contract else None
     for kind, count in (("audio", int(audio)), ("image", images)):
@@ -123,7 +55,12 @@ def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: b
                 f"the model in {session.folder} takes no {kind}",
                 hint="only a spec with `media` compiles the graphs for images and audio",
             )
-        marker = _spelling(session.folder / "tokenizer.json", token)
+        if (marker := encoder.spelling(token)) is None:
+            raise error(
+                f"{session.folder / 'tokenizer.json'} has no special token {token}, which the "
+                "model takes as a placeholder",
+                hint="check the spec's `media` against the checkpoint's tokenizer",
+            )
         placed = prompt.count(marker)
         if placed not in (0, count):
             raise error(
@@ -132,18 +69,6 @@ def _with_placeholders(session: GenaiSession, prompt: str, images: int, audio: b
             )
         prompt = marker * (count - placed) + prompt
     return prompt
-
-
-def _spelling(path: Path, token: int) -> str:
-    """Read from the file, because genai does not decode special tokens."""
-    with reporting(f"{path} is not a valid tokenizer"):
-        for added in json.loads(path.read_bytes()).get("added_tokens", []):
-            if added["id"] == token:
-                return str(added["content"])
-    raise error(
-        f"{path} has no special token {token}, which the model takes as a placeholder",
-        hint="check the spec's `media` against the checkpoint's tokenizer",
-    )
 
 
 def _check_image(path: Path) -> None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from attnc.diagnostics import AttncError
 from attnc.runtime.gpu_report import GpuReport
 from attnc.tables import table
 
@@ -16,6 +17,7 @@ class Outcome:
     divergence. `agreement` is the share of `positions` with the reference's first choice.
 
     A scenario that the model refused has an infinite error. One with no runtime compares configs.
+    For `prompt ids`, the error is the number of conversations that get other ids.
     """
 
     scenario: str
@@ -88,7 +90,7 @@ class Verification:
         measure = ["mean KL", "tolerance", "top-1"] if self.quantised else ["error", "tolerance"]
         rows = [["scenario", "runtime", "positions", *measure, "verdict"]]
         for o in self.outcomes:
-            figures = [f"{o.error:.1e}", f"{o.tolerance:.1e}", f"{o.agreement:.0%}"][: len(measure)]
+            figures = [*_figures(o), f"{o.agreement:.0%}"][: len(measure)]
             verdict = "ok" if o.passed else "FAIL"
             rows.append([o.scenario, o.runtime, str(o.positions), *figures, verdict])
         failed, count = sum(not o.passed for o in self.outcomes), len(self.outcomes)
@@ -96,3 +98,18 @@ class Verification:
         found = [str(self.departure)] if self.departure else []
         report = ["", str(self.gpu)] if self.gpu else []
         return "\n".join([table(rows), "", *self.notes, *found, total, *report])
+
+
+def refusal_note(scenario: str, refusal: AttncError) -> str:
+    problem = refusal.diagnostics[0]
+    parts = filter(None, [problem.message, *problem.notes, problem.hint])
+    return f"In `{scenario}`, {'; '.join(parts)}"
+
+
+def _figures(outcome: Outcome) -> tuple[str, str]:
+    """The error and the tolerance, with enough digits to show why a row fails."""
+    for digits in range(1, 17):
+        error, tolerance = f"{outcome.error:.{digits}e}", f"{outcome.tolerance:.{digits}e}"
+        if outcome.passed or error != tolerance:
+            break
+    return error, tolerance

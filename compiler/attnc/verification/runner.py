@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import AttncError, error
-from attnc.manifest import Contract, Manifest
+from attnc.manifest import Contract
 from attnc.runtime.driver import Driver
+from attnc.runtime.foreign import Foreign
 from attnc.runtime.genai_session import GenaiSession
-from attnc.runtime.libraries import is_available
-from attnc.runtime.session import Session
+from attnc.runtime.libraries import installed_release, is_available, reporting
+from attnc.runtime.session import Session, chosen_provider
 from attnc.verification.comparison import Reference, Trace, compare, play
+from attnc.verification.inspection import known_faults, pad_notes, window_sizes
 from attnc.verification.locating import Transparent, locate
+from attnc.verification.prompt_ids import Prompt, compare_prompts
 from attnc.verification.prose import prose
-from attnc.verification.results import Departure, Outcome
-from attnc.verification.scenarios import Scenario, Subject, scenarios, subject_of
+from attnc.verification.results import Departure, Outcome, refusal_note
+from attnc.verification.scenarios import Described, Scenario, Subject, scenarios, subject_of
 from attnc.verification.tolerances import measured, tolerance
 
 LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
@@ -41,18 +44,21 @@ class Findings:
 class Settings:
     """Settings of a verification that do not come from the model's manifest.
 
-    `windows` and `reserved` ids are the reference's. `tolerance` replaces the usual ones.
+    `windows`, `reserved` ids and `prompts` are the reference's. `tolerance` replaces the usual
+    ones. `foreign` describes another exporter's folder, which only genai can run.
     """
 
     windows: tuple[int, ...] = ()
     reserved: tuple[int, ...] = ()
     long: int = LONG_PROMPT
     tolerance: float | None = None
+    prompts: tuple[Prompt, ...] = ()
+    foreign: Foreign | None = None
 
 
 def run_scenarios(
     folder: Path,
-    described: Manifest,
+    described: Described,
     reference: Transparent,
     settings: Settings,
     provider: str | None,
@@ -71,18 +77,20 @@ def run_scenarios(
             tell(f"running: {scenario.name}")
             try:
                 every = contract["logits"] == "all"
-                played[scenario.name] = play(session, scenario, all_logits=every)
+                with reporting("the scenario failed"):
+                    played[scenario.name] = play(session, scenario, all_logits=every)
             except AttncError as refusal:
-                notes.append(_explained(scenario.name, refusal))
+                notes.append(refusal_note(scenario.name, refusal))
 
     # One runtime at a time holds the weights, and then the reference.
     in_genai: list[Scenario] = []
-    unloaded = []
+    unloaded: list[Outcome] = []
+    prompted: list[Outcome] = []
     if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
         try:
             session = GenaiSession(folder, provider=provider, threads=threads)
         except AttncError as refusal:  # the driver can still say whether the graph is right
-            notes.append(_explained("loading", refusal))
+            notes.append(refusal_note("loading", refusal))
             unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
         else:
             if contract["quant"] != "none":
@@ -90,14 +98,18 @@ def run_scenarios(
             in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
             session.shorten(_room(in_genai, contract))
             play_all(session, in_genai)
+            prompted += compare_prompts(session, settings.prompts, notes)
             del session
     elif contract["io"] == "genai":
         notes.append("onnxruntime-genai is not installed, so its config was not tested.")
     sent = {scenario.name for scenario in in_genai}
-    every_scenario = scenarios(subject)
+    every_scenario = in_genai if settings.foreign else scenarios(subject)
     if rest := [scenario for scenario in every_scenario if scenario.name not in sent]:
         room = _room(rest, contract)
-        play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
+        try:
+            play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
+        except AttncError as refusal:
+            notes.append(refusal_note("the driver", refusal))
 
     tell("running the reference")
     names = {scenario.name: scenario.name in sent for scenario in every_scenario}
@@ -106,7 +118,7 @@ def run_scenarios(
         outcomes = tuple(replace(outcome, tolerance=settings.tolerance) for outcome in outcomes)
     wrong = {o.scenario: o for o in outcomes if o.positions and not o.passed}
     departure = None
-    if wrong:
+    if wrong and not settings.foreign:
         tell("looking for the first layer that departs")
         shortest = min((s for s in every_scenario if s.name in wrong), key=_simplest_first)
         options = {
@@ -125,31 +137,27 @@ def run_scenarios(
                 options,
             )
         except AttncError as refusal:  # the verdict stands without it
-            notes.append(_explained("the search for the layer", refusal))
-    outcomes = *unloaded, *outcomes, *_window_sizes(contract, settings, notes)
-    return Findings(outcomes, notes, departure, provider)
+            notes.append(refusal_note("the search for the layer", refusal))
+    inspected = _inspected(described, settings, provider, bool(wrong), notes)
+    return Findings((*unloaded, *outcomes, *prompted, *inspected), notes, departure, provider)
+
+
+def _inspected(
+    described: Described, settings: Settings, provider: str | None, is_wrong: bool, notes: list[str]
+) -> list[Outcome]:
+    contract, foreign = described["contract"], settings.foreign
+    notes += pad_notes(described["tokens"])
+    outcomes: list[Outcome] = []
+    if foreign is None or foreign.shows_windows:
+        outcomes += window_sizes(contract, settings.windows, is_wrong, notes)
+    if foreign:  # attnc's own graphs refuse a release that would get them wrong
+        device = chosen_provider(provider, contract["provider"])
+        outcomes += known_faults(foreign.uses, contract, device, installed_release(), notes)
+    return outcomes
 
 
 def _simplest_first(scenario: Scenario) -> tuple[int, int]:
     return len(scenario.steps[0].rows), sum(len(step.rows[0]) for step in scenario.steps)
-
-
-def _explained(scenario: str, refusal: AttncError) -> str:
-    problem = refusal.diagnostics[0]
-    parts = filter(None, [problem.message, *problem.notes, problem.hint])
-    return f"In `{scenario}`, {'; '.join(parts)}"
-
-
-def _window_sizes(contract: Contract, settings: Settings, notes: list[str]) -> Iterator[Outcome]:
-    """One key too many in a thousand can hide in the rounding of 16-bit or quantised weights."""
-    for window in settings.windows:
-        if window < contract["capacity"] and contract["windows"]:
-            nearest = min(contract["windows"], key=lambda own: abs(own - window))
-            if nearest != window:
-                notes.append(
-                    f"config.json has a window of {window}, and the model one of {nearest}."
-                )
-                yield Outcome("window size", "none", 0, abs(nearest - window), 0.0, 0.0)
 
 
 def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | None:
@@ -170,7 +178,7 @@ def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | 
     return HOST.provider
 
 
-def _subject(described: Manifest, settings: Settings) -> Subject:
+def _subject(described: Described, settings: Settings) -> Subject:
     subject = subject_of(described)
     return replace(
         subject,

@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypedDict
 
 import numpy as np
 
-from attnc.manifest import Manifest, MediaEntry
+from attnc.manifest import Contract, MediaEntry, Tokens
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, marker_tokens
 from attnc.runtime.session import MediaInputs
 
 _STAND_IN_WINDOW = 8  # sizes the steps of a model that has no window
 _PATCH_GRID = 4  # small enough for any table of patch positions
+
+
+class Described(TypedDict):
+    """The part of a manifest that another exporter's folder can give too."""
+
+    contract: Contract
+    tokens: Tokens
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,8 @@ class Subject:
     recurrent: bool = False
 
 
-def subject_of(manifest: Manifest) -> Subject:
-    contract, tokens = manifest["contract"], manifest["tokens"]
+def subject_of(described: Described) -> Subject:
+    contract, tokens = described["contract"], described["tokens"]
     media = contract["media"]
     reserved = marker_tokens(contract) | {tokens["pad"], *tokens["stop"]}
     image = media["image_token"] if media else None

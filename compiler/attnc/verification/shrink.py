@@ -73,7 +73,8 @@ def _with_small_ids(model: Model) -> Model:
     )
     stop_tokens = tuple(small[token] for token in model.stop_tokens)
     decoder = _with_layers(model.decoder, attending)
-    return replace(model, layers=layers, decoder=decoder, media=media, stop_tokens=stop_tokens)
+    tokens = replace(model, stop_tokens=stop_tokens, pad_token=None)
+    return replace(tokens, layers=layers, decoder=decoder, media=media)
 
 
 def _renumbered(node: _Node, small: Mapping[int, int]) -> _Node:

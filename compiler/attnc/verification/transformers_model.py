@@ -53,7 +53,7 @@ class TransformersModel:
         self._checkpoint = checkpoint
         self._model: Any = None
         self.version: str = transformers.__version__
-        with _quietly(), reporting(f"transformers cannot read {checkpoint}", _OTHER_REFERENCE):
+        with quietly(), reporting(f"transformers cannot read {checkpoint}", _OTHER_REFERENCE):
             config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
         self._config, self._text = config, config.get_text_config()
         self.windows = _numbers(self._text, "window_keys")
@@ -101,7 +101,7 @@ class TransformersModel:
 
         model = self._model = self._model or self._loaded()
         failure = "transformers cannot run the scenarios that the compiled model took"
-        with _quietly(), reporting(failure, _OTHER_REFERENCE), torch.no_grad():
+        with quietly(), reporting(failure, _OTHER_REFERENCE), torch.no_grad():
             inputs = {"input_ids": torch.tensor([list(ids)]), **_media_inputs(media or {})}
             if not media and set(ids) & set(self.placeholders):
                 # A text decoder embeds a placeholder like any token. transformers would blank it.
@@ -131,7 +131,7 @@ class TransformersModel:
             loader = transformers.AutoModelForImageTextToText
         eager = any(getattr(self._text, key, None) for key in _CONVENTIONS["eager_keys"])
         with (
-            _quietly(),
+            quietly(),
             reporting(f"transformers cannot load {self._checkpoint}", _OTHER_REFERENCE),
         ):
             model, found = loader.from_pretrained(
@@ -166,7 +166,7 @@ def _media_inputs(media: MediaInputs) -> dict[str, Any]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
