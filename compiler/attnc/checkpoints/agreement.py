@@ -18,6 +18,7 @@ from attnc.ir.experts import Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Activation, Constant, Norm
 from attnc.ir.proofs import analyse
+from attnc.ir.runs import Rotate
 
 _HINT = "`attnc init` writes the spec of that config, and `attnc verify` tells which is right"
 _CLOSE = 1e-4  # a spec may round a constant
@@ -61,12 +62,11 @@ def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str,
 
 
 def _fields(group: Group, capacity: int) -> dict[str, Numbers]:
-    rope = group.rope or Rotation(())
     return {
         "heads": (group.heads,),
         "scale": (group.scale,),
         "softcap": (group.softcap or 0,),
-        "rope": (*rope.frequencies, rope.scale, rope.interleaved),
+        "rope": _rope(group.rope or Rotation(())),
         "mask": (analyse(group.mask, group.heads, capacity).reach,),
     }
 
@@ -77,9 +77,20 @@ def _in_programs(ours: Model, theirs: Model) -> Iterator[tuple[str, Span | None]
         yield f"the decoder does not use `{name}`, the activation in", ours.span
     if (active := _active(ours)) and (stated := _active(theirs)) and active != stated:
         yield "the number of active experts differs from", ours.span
+    rotations = _rotations(ours)
+    if not all(any(_close(own, other) for own in rotations) for other in _rotations(theirs)):
+        yield "the decoder's RoPE differs from", ours.span
     for number in sorted(expected):
         if not any(_close((number,), (own,)) for own in numbers):
             yield f"the decoder lacks the epsilon, scale or cap {number:g} of", ours.span
+
+
+def _rotations(model: Model) -> set[Numbers]:
+    return {_rope(t.op.rotation) for t in model.decoder.tensors if isinstance(t.op, Rotate)}
+
+
+def _rope(rotation: Rotation) -> Numbers:
+    return (*rotation.frequencies, rotation.scale, rotation.interleaved)
 
 
 def _active(model: Model) -> set[int]:
