@@ -48,6 +48,11 @@ CHECKPOINTS = {
     "single digits": (lambda: byte_level(digits=True), {}, {}),
     "word starts, by transformers 5": (lambda: sentencepiece("first"), AS_LLAMA, LLAMA),
     "word starts, by transformers 4": (lambda: sentencepiece("prepend"), AS_LLAMA, LLAMA),
+    "a chat that begins with a word": (
+        lambda: sentencepiece("first"),
+        {"chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"},
+        {},
+    ),
     "no word starts": (lambda: sentencepiece("never"), {"chat_template": INSTRUCT}, {}),
 }
 
@@ -177,7 +182,8 @@ def test_compiling_into_the_checkpoint_keeps_its_files(handmade):
 
 
 @pytest.mark.parametrize("template", [NAMED[:1], 7], ids=["no-default", "a-number"])
-def test_a_template_that_cannot_be_chosen(handmade, refused, template):
+def test_a_template_that_cannot_be_chosen_is_left_out(handmade, template):
     save(handmade, byte_level(), chat_template=template)
-    with refused():
-        compiled(handmade)
+    [told] = compiled(handmade)
+    assert "no text named `default`" in told
+    assert Encoder(handmade.out).template is None

@@ -274,7 +274,9 @@ def _is_boolean(node: nodes.Node) -> bool:
 def _conditions(tree: nodes.Template) -> Iterator[nodes.Node]:
     """The expressions of which only the truth matters."""
     pending: list[nodes.Node] = [node.node for node in tree.find_all(nodes.Not)]
-    pending += [n.test for n in tree.find_all((nodes.If, nodes.For, nodes.CondExpr)) if n.test]
+    pending += [node.test for node in tree.find_all(nodes.If)]
+    pending += [node.test for node in tree.find_all(nodes.CondExpr)]
+    pending += [node.test for node in tree.find_all(nodes.For) if node.test]
     while pending:
         yield (node := pending.pop())
         if isinstance(node, nodes.And | nodes.Or):

@@ -31,14 +31,20 @@ class Portable:
     lacking: tuple[str, ...] = ()
 
 
-def portable(template: str, special_tokens: Mapping[str, str]) -> Portable:
-    """The template itself if both engines read it alike, or if it cannot be rewritten."""
+def portable(
+    template: str, special_tokens: Mapping[str, str], unspaced: Sequence[str] = ()
+) -> Portable:
+    """The template itself if both engines read it alike, or if it cannot be rewritten.
+
+    If `unspaced` is given, a space goes before a text that begins with none of those.
+    """
     if template.startswith(_HEADING):
         return Portable(template)
     try:
         tree = environment().parse(template)
         rewriter = _Scopes(tree, (*_GIVEN, *special_tokens))
-        body = "\n".join([*_opening_lines(tree, special_tokens), *rewriter.lines(tree.body)])
+        lines = _spaced(rewriter.lines(tree.body), unspaced)
+        body = "\n".join([*_opening_lines(tree, special_tokens), *lines])
         notes = [_WHOLE_TOOLS] if "tools" in _names(tree, "load") else []
         text = "\n".join([_HEADING, *notes, *_helper_lines(body), body])
         is_plain = not notes and not _LEXED_OTHERWISE.search(template)
@@ -147,6 +153,14 @@ def _opening_lines(tree: nodes.Template, special_tokens: Mapping[str, str]) -> I
         yield tag(f"set {name} = {name} | default(None)")
     for name in sorted(_names(tree, "load") & special_tokens.keys() - {*_TOKENS_IT_KNOWS}):
         yield tag(f"set {name} = {quoted(special_tokens[name])}")
+
+
+def _spaced(lines: Iterable[str], unspaced: Sequence[str]) -> Iterable[str]:
+    if not unspaced:
+        return lines
+    begins = " or ".join(f"attnc_prompt.startswith({quoted(start)})" for start in unspaced)
+    printed = f"{{{{- attnc_prompt if {begins} else ' ' + attnc_prompt }}}}"
+    return [*block("set attnc_prompt", lines, "endset"), printed]
 
 
 def _helper_lines(body: str) -> Iterator[str]:

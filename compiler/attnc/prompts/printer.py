@@ -185,9 +185,10 @@ class Printer:
         if isinstance(node, nodes.NSRef):
             return f"{node.name}.{node.attr}"
         names = node.items if isinstance(node, nodes.Tuple) else [node]
-        if not all(isinstance(name, nodes.Name) for name in names):
+        plain = [name.name for name in names if isinstance(name, nodes.Name)]
+        if len(plain) < len(names):
             raise UnprintableError(f"the nested names on line {node.lineno}")
-        return ", ".join(name.name for name in names)
+        return ", ".join(plain)
 
     def _ending(self, otherwise: Sequence[nodes.Node], closing: str) -> Iterator[str]:
         if otherwise:

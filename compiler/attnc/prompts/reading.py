@@ -9,7 +9,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from attnc.diagnostics import error
 from attnc.prompts import pipeline as tokenizer_json
 from attnc.prompts.pipeline import Pipeline, read_pipeline, validating
 from attnc.textfiles import read_json, read_text
@@ -92,21 +91,12 @@ def _spelling(token: object) -> str | None:
 def _template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (folder / TEMPLATE).is_file():
         return read_text(folder / TEMPLATE) or None
-    path = folder / (CONFIG if config.get("chat_template") else PROCESSOR_TEMPLATE)
-    found = config.get("chat_template") or _json(path).get("chat_template")
+    found = config.get("chat_template") or _json(folder / PROCESSOR_TEMPLATE).get("chat_template")
     if isinstance(found, list):
         found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
     if isinstance(found, dict):
-        if "default" not in found:
-            raise error(
-                f"none of the chat templates in {path} is named `default`",
-                notes=[f"their names are {', '.join(found)}"] if found else [],
-                hint=f"save the one to use as {TEMPLATE}",
-            )
-        found = found["default"]
-    if found and not isinstance(found, str):
-        raise error(f"`chat_template` in {path} is not text", hint="correct it")
-    return found or None
+        found = found.get("default")
+    return found if found and isinstance(found, str) else None
 
 
 def _added_tokens(

@@ -32,8 +32,14 @@ class Stock:
 
 def for_stock_genai(found: Tokenization) -> Stock:
     texts = {}
+    scheme, has_template = _word_start_scheme(found.pipeline), found.template is not None
     pipeline = _with_digits_split(found.pipeline)
-    pipeline, warnings = _with_word_starts(pipeline, has_template=found.template is not None)
+    if scheme:
+        # `first` marks the start of the whole text alone. In a chat, the template can do that.
+        pipeline = _with_word_starts(
+            pipeline, scheme == "always" or (scheme == "first" and not has_template)
+        )
+    warnings = [_first_word_warning(has_template)] if scheme == "first" else []
     if pipeline.head != found.stored.head:
         texts[FILE] = pipeline.text()
     warnings += _ignored_steps(pipeline, found.template or "")
@@ -45,7 +51,9 @@ def for_stock_genai(found: Tokenization) -> Stock:
     if found.template:
         from attnc.prompts.portable import portable  # Jinja is slow to import
 
-        template = portable(found.template, found.special_tokens)
+        written = found.template + "".join(found.special_tokens.values())
+        starts = [" ", *(text for text in pipeline.added if text in written)]
+        template = portable(found.template, found.special_tokens, starts * (scheme == "first"))
         # genai prefers the config's template, and transformers and genai's examples the file.
         if found.config.get("chat_template"):
             config["chat_template"] = template.text
@@ -56,6 +64,9 @@ def for_stock_genai(found: Tokenization) -> Stock:
             message = f"onnxruntime-genai cannot render this in the chat template: {lacking}"
             hint = "a prompt that reaches it fails there: edit the template, or render it yourself"
             warnings.append(warning(message, hint=hint))
+    elif found.config.get("chat_template"):
+        message = f"`chat_template` in {CONFIG} has no text named `default`, so it is left out"
+        warnings.append(warning(message, hint=f"save the template to use as {TEMPLATE}"))
     if config != found.config:
         texts[CONFIG] = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
     return Stock(texts, tuple(warnings))
@@ -96,17 +107,19 @@ def _is_word_mark(step: Stage) -> bool:
     return replaces or step.get("prepend") == WORD_START
 
 
-def _with_word_starts(pipeline: Pipeline, has_template: bool) -> tuple[Pipeline, list[Diagnostic]]:
-    """genai marks a word's start after every special token if the decoder has a `Strip` step, and
-    otherwise never. It does not look into a nested sequence."""
+def _word_start_scheme(pipeline: Pipeline) -> str | None:
+    """Which stretches of text between special tokens begin a word: `always`, `first` or `never`."""
     if not _marks_words(pipeline):
-        return pipeline, []
-    scheme = "always" if pipeline.has("normalizer", "Prepend") else "never"
+        return None
     for step in pipeline.steps("pre_tokenizer"):
         if step.get("type") == "Metaspace" and step.get("add_prefix_space") is not False:
-            scheme = step.get("prepend_scheme", "always")
-    # `first` marks the start of the whole text alone. A chat begins with a special token.
-    marks = scheme == "always" or (scheme == "first" and not has_template)
+            return str(step.get("prepend_scheme", "always"))
+    return "always" if pipeline.has("normalizer", "Prepend") else "never"
+
+
+def _with_word_starts(pipeline: Pipeline, marks: bool) -> Pipeline:
+    """genai marks a word's start after every special token if the decoder has a `Strip` step, and
+    otherwise never. It does not look into a nested sequence."""
     steps = pipeline.steps("decoder")
     if pipeline.has("decoder", "Metaspace"):
         spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
@@ -117,15 +130,17 @@ def _with_word_starts(pipeline: Pipeline, has_template: bool) -> tuple[Pipeline,
         steps = [step for step in steps if step not in strips]
         steps += last if marks else [{"type": "Sequence", "decoders": last}]
         pipeline = pipeline.changed(decoder={"type": "Sequence", "decoders": steps})
-    if scheme != "first":
-        return pipeline, []
+    return pipeline
+
+
+def _first_word_warning(has_template: bool) -> Diagnostic:
     if has_template:
-        message = "onnxruntime-genai will not mark the start of a text as the start of a word"
-        hint = "there, put a space before a prompt that does not begin with a special token"
+        message = "outside the chat template, onnxruntime-genai will not mark a text's first word"
+        hint = "chats are right; put a space before any plain text that you encode there"
     else:
         message = "onnxruntime-genai will put a word-start mark after each special token in a text"
         hint = f"keep special tokens out of the text, or {_USE_TOKENIZERS}"
-    return pipeline, [warning(message, hint=hint)]
+    return warning(message, hint=hint)
 
 
 def _with_digits_split(pipeline: Pipeline) -> Pipeline:

@@ -63,7 +63,7 @@ def _described(config: Mapping[str, Any], graph: ir.Graph) -> Foreign:
     states = [*_states(graph, decoder, shared, capacity)]
     # Logits are often cast to f32, so any 16-bit input or output says more.
     types = (value.dtype for value in (*graph.inputs, logits))
-    dtype = next((_DTYPES[each] for each in types if each in _DTYPES), "f32")
+    dtype: DType = next((_DTYPES[each] for each in types if each in _DTYPES), "f32")
     windows = {node.attributes.get_int("local_window_size", -1) for node in attending}
     contract = manifest.Contract(
         provider=_provider(decoder),
