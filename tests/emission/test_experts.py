@@ -120,10 +120,14 @@ def test_a_token_costs_only_its_active_experts(tmp_path, options):
     assert max(int(n["args"]["output_size"]) for n in casts) < 64 * 64
 
 
-@pytest.mark.parametrize("options", [{}, {"quant": "int4"}, {"provider": "cuda"}])
-def test_shrunk(tmp_path, options):
+@pytest.mark.parametrize(
+    ("mxfp4", "options"),
+    [("false", {"quant": "int4"}), ("false", {"provider": "cuda"}), ("true", {})],
+)
+def test_shrunk(tmp_path, mxfp4, options):
     sizes = {"width": "size(704, small = 64)", "hidden": "size(2816, small = 64)"}
-    path = spec(tmp_path, "bias = true, transposed = true, interleaved = true", CLAMPED, **sizes)
+    arguments = f"bias = true, transposed = true, interleaved = true, mxfp4 = {mxfp4}"
+    path = spec(tmp_path, arguments, CLAMPED, **sizes)
     verdict = attnc.verify(path, shrink=True, **options)
     assert verdict.passed, str(verdict)
 

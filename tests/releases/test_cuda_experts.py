@@ -1,5 +1,6 @@
 """Mixtures of experts on the traced CUDA provider."""
 
+import numpy as np
 import pytest
 
 import attnc
@@ -50,3 +51,17 @@ def test_the_fused_operator_can_be_captured(tmp_path, pin, options, fields):
         attnc.compile(path, tmp_path / "out", **options).folder, Step(7, 1), capture=True, pin=pin
     )
     assert step.error is None
+
+
+@pytest.mark.parametrize(
+    ("pin", "dtype", "quant"), [("1.27", "f16", "none"), ("1.32", "bf16", "int4")]
+)
+def test_the_split_form_computes_on_the_gpu(tmp_path, pin, dtype, quant):
+    path = spec(tmp_path, "bias = true", **SIZES)
+    options = {"provider": "cuda", "ort": pin, "dtype": dtype, "quant": quant, "no_weights": True}
+    folder = attnc.compile(path, tmp_path / "out", without=["fused_experts"], **options).folder
+    counts = np.array([1, 0, 0, 0] * 4)
+    steps = Step(7, 1, reads=(counts,)), Step(0, 8, reads=(8 * counts,))
+    for step in trace(folder, *steps, pin=pin):
+        assert step.error is None and not step.on_cpu, str(step)
+        assert step.waits

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from attnc.ir.experts import MXFP4_BLOCK
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 # The two numbers of each byte. The first is in its low half.
-_PAIRS = np.stack([np.tile(_VALUES, 16), np.repeat(_VALUES, 16)], axis=1)
+_PAIRS = np.stack([np.tile(VALUES, 16), np.repeat(VALUES, 16)], axis=1)
 _EXPONENT_BIAS = 127
 
 

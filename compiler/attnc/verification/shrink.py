@@ -11,11 +11,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from safetensors.numpy import save_file
 
+from attnc.checkpoints import mxfp4
 from attnc.diagnostics import error
 from attnc.ir import masks
 from attnc.ir import program as ops
 from attnc.ir.attention import Layer
-from attnc.ir.experts import Experts
+from attnc.ir.experts import Experts, Stack
 from attnc.ir.model import Checkpoint, Encoder, Model
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.runtime.session import Array
@@ -45,6 +46,10 @@ def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Mode
         weight.name: (mean + spread * _noise(random, weight, on_grid)).astype(np.float32)
         for weight, (mean, spread) in _distributions(model).items()
     }
+    for tensor in (tensor for program in model.programs for tensor in program.tensors):
+        if isinstance(tensor.op, Experts) and tensor.op.mxfp4:
+            for stack in (tensor.op.up, tensor.op.down):
+                arrays[stack.weight.name] = _mxfp4_noise(random, stack)
     save_file(arrays, folder / "model.safetensors")
     return replace(model, checkpoint=Checkpoint(str(folder), None, folder, None))
 
@@ -130,6 +135,12 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
         if isinstance(tensor.op, ops.Linear | ops.Norm) and tensor.op.bias:
             found[tensor.op.bias] = 0, 0.3 * gain
     return found
+
+
+def _mxfp4_noise(random: np.random.Generator, stack: Stack) -> Array:
+    """The spread of any other matrix, to the nearest power of two."""
+    scale = 2.0 ** -round(math.log2(mxfp4.VALUES.std() * math.sqrt(stack.inputs)))
+    return (random.choice(mxfp4.VALUES, stack.weight.shape) * scale).astype(np.float32)
 
 
 def _noise(random: np.random.Generator, weight: Weight, on_grid: bool) -> Array:
