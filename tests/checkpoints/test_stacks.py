@@ -34,12 +34,21 @@ def test_every_layout_gives_the_same_model(tmp_path, monkeypatch, layout, transp
 
 
 @pytest.mark.parametrize("layout", ["stacked", "mxfp4"])
-def test_mxfp4_stays_packed_and_loses_nothing(tmp_path, layout):
+@pytest.mark.parametrize("options", [{"quant": "int4"}, {"provider": "cuda", "dtype": "f16"}])
+def test_mxfp4_stays_packed_and_loses_nothing(tmp_path, layout, options):
     save(tmp_path, MIXTURE.tensors(layout, bias=True))
-    dense = attnc.explain(spec(tmp_path, "bias = true", width=96)).data["weight_bytes"]
-    path = spec(tmp_path, "bias = true, mxfp4 = true", width=96)
-    assert attnc.explain(path).data["weight_bytes"] < dense / 2.5
-    np.testing.assert_allclose(results(path, TOKENS), WANT, atol=1e-4)
+    arguments, target = "bias = true, mxfp4 = true", 'quant_overrides = [["table", none]]'
+    storage = planned(tmp_path, arguments, target=target, width=96, options=options).storage
+    got = results(tmp_path / "spec.kv", TOKENS, **options)
+    assert np.linalg.norm(got - WANT) < 0.03 * np.linalg.norm(WANT)  # the CPU rounds its inputs
+
+    (experts,), data = storage.experts.values(), (tmp_path / "out/model.onnx.data").read_bytes()
+    types = {"u8": np.uint8, "f16": np.float16, "f32": np.float32}
+    codes, scales = (
+        np.frombuffer(data, types[blob.element], np.prod(blob.shape), storage.offsets[blob.name])
+        for blob in experts.down.blobs
+    )
+    assert np.array_equal((codes - 128.0) * scales.repeat(32), MIXTURE.matrices["down"].ravel())
 
 
 def test_every_mxfp4_number_fits_a_byte():
@@ -66,7 +75,7 @@ def test_a_checkpoint_that_does_not_fit(tmp_path, snapshot):
         "transposed": MIXTURE.tensors("stacked", transposed=True),
         "not MXFP4": stacked | {down: stacked[down] + np.float32(1e-3)},
     }
-    path, told = spec(tmp_path, "mxfp4 = true", width=96), []
+    path, told = spec(tmp_path, "mxfp4 = true", target="quant = int8", width=96), []
     for name, tensors in cases.items():
         save(tmp_path, tensors)
         lines = refusal(attnc.compile, path, tmp_path / "out").splitlines()

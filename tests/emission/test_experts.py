@@ -122,7 +122,7 @@ def test_a_token_costs_only_its_active_experts(tmp_path, options):
 
 @pytest.mark.parametrize(
     ("mxfp4", "options"),
-    [("false", {"quant": "int4"}), ("false", {"provider": "cuda"}), ("true", {})],
+    [("false", {"quant": "int4"}), ("false", {"provider": "cuda"}), ("true", {"quant": "int4"})],
 )
 def test_shrunk(tmp_path, mxfp4, options):
     sizes = {"width": "size(704, small = 64)", "hidden": "size(2816, small = 64)"}

@@ -80,8 +80,8 @@ def test_mxfp4_matches_what_transformers_unpacks(tmp_path):
         plain[name] = convert_moe_packed_tensors(*given, dtype=torch.float32).numpy()
     quantisation = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
     published = rewritten(model, tmp_path / "packed", packed, quantization_config=quantisation)
+    assert "mxfp4 = true" in published.spec.read_text()
     compiled = attnc.compile(published.spec, tmp_path / "out", capacity=64)
-    assert "MatMulNBits" in str(compiled)
     assert_parity(
         compiled.folder, rewritten(model, tmp_path / "plain", plain).logits, only=["chunks"]
     )

@@ -101,7 +101,7 @@ class Weights:
             N=own(matrix.codes).shape[0],
             bits=matrix.bits,
             block_size=matrix.block,
-            accuracy_level=_INT8_ACTIVATIONS if experts.rounds_inputs else None,
+            accuracy_level=_INT8_ACTIVATIONS,
         )
         return result
 

@@ -73,7 +73,7 @@ def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
             return _expert_packing(stacks[weight], quant, target)
         return _packing(quant, columns[weight], weight in tables, target)
 
-    overrides = dict(_for_experts(tensors)) | _overrides([*stacks, *columns], target)
+    overrides = dict(_for_experts(tensors, target)) | _overrides([*stacks, *columns], target)
     decoder = (weight for tensor in model.decoder.tensors for weight in _matrices(tensor))
     quants = dict.fromkeys(decoder, target.quant) | overrides
     packings = {w: packing(w, quant) for w, quant in quants.items() if quant != "none"}
@@ -114,12 +114,19 @@ def _expert_packing(op: Experts, quant: Quant, target: Target) -> Packing:
     return replace(min(both, key=lambda packing: packing.block), symmetric=True)
 
 
-def _for_experts(tensors: Iterable[Tensor]) -> Iterator[tuple[Weight, Quant]]:
-    """A router stays dense, since a small error there changes the expert. MXFP4 fits 8 bits."""
+def _for_experts(tensors: Iterable[Tensor], target: Target) -> Iterator[tuple[Weight, Quant]]:
+    """A router stays dense, since a small error there changes the expert. MXFP4 fits 8 bits.
+
+    Without `quant`, MXFP4 is unpacked where an 8-bit kernel would round its input, or has no f32.
+    """
+    exact_kernel = target.dtype != "f32" and not BACKENDS[target.provider].quantised_in_f32
+    packs = exact_kernel or target.quant != "none"
     for tensor in tensors:
         if isinstance(tensor.op, Experts):
             yield from ((weight, "none") for weight in _linears_before([tensor.inputs[1]]))
-            yield from ((weight, "int8") for weight in _matrices(tensor) if tensor.op.mxfp4)
+            yield from (
+                (weight, "int8") for weight in _matrices(tensor) if packs and tensor.op.mxfp4
+            )
 
 
 def _takes_long_blocks(columns: int, table: bool) -> bool:

@@ -106,10 +106,7 @@ class Product:
 
 @dataclass(frozen=True)
 class StoredExperts:
-    """Each item has the rows of `count` experts, so a node can read one expert's or all.
-
-    With `rounds_inputs`, a quantised product may round its input to 8 bits.
-    """
+    """Each item has the rows of `count` experts, so a node can read one expert's or all."""
 
     count: int
     up: Stored
@@ -117,7 +114,6 @@ class StoredExperts:
     up_bias: Dense | None
     down_bias: Dense | None
     interleaved: bool
-    rounds_inputs: bool
 
 
 @dataclass(frozen=True)
@@ -261,10 +257,7 @@ class _Layout:
         down = stored(op.down)
         up_bias, down_bias = (stack and stored(stack) for stack in (op.up_bias, op.down_bias))
         assert not isinstance(up_bias, Quantised) and not isinstance(down_bias, Quantised)
-        rounds = target.quant != "none" or not op.mxfp4
-        self.experts[tensor] = StoredExperts(
-            op.up.count, up, down, up_bias, down_bias, interleaved, rounds
-        )
+        self.experts[tensor] = StoredExperts(op.up.count, up, down, up_bias, down_bias, interleaved)
 
     def vector(self, weight: Weight, element: DType, offset: float) -> None:
         if (weight, element, offset) not in self.vectors:
