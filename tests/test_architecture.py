@@ -47,7 +47,8 @@ ORDER = [
     ["lowering"],
     ["emission", "checkpoints"],
     ["output", "locking", "runtime"],
-    ["verification", "benchmark"],
+    ["verification"],
+    ["benchmark"],
     ["commands"],
     ["cli"],
 ]
