@@ -11,6 +11,7 @@ from attnc._version import __version__
 if TYPE_CHECKING:
     from attnc.benchmark.results import Benchmark
     from attnc.commands.bench import bench
+    from attnc.commands.calibrate import calibrate
     from attnc.commands.compile import Compiled, compile, compile_all
     from attnc.commands.fmt import fmt
     from attnc.commands.init import init
@@ -52,6 +53,7 @@ _HOMES = {
     "Options": "options",
     "Verification": "verification.results",
     "bench": "commands.bench",
+    "calibrate": "commands.calibrate",
     "compile": "commands.compile",
     "compile_all": "commands.compile",
     "fmt": "commands.fmt",
@@ -80,6 +82,7 @@ __all__ = [
     "__version__",
     "bench",
     "bump",
+    "calibrate",
     "check",
     "compile",
     "compile_all",

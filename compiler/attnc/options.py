@@ -28,6 +28,7 @@ QUANTS: tuple[Quant, ...] = get_args(Quant)
 FOUR_BIT_QUANTS: tuple[Quant, ...] = ("int4", "int4_small")
 FORMS: tuple[FormRequest, ...] = get_args(FormRequest)
 LOGITS: tuple[Logits, ...] = get_args(Logits)
+CACHE_DTYPES: tuple[StateType, ...] = get_args(StateType)
 IOS: tuple[Io, ...] = get_args(Io)
 NEEDS: tuple[Need, ...] = get_args(Need)
 SCORES: tuple[Scores, ...] = get_args(Scores)
@@ -37,6 +38,7 @@ CHOICES: Mapping[str, Sequence[str]] = {
     "provider": PROVIDERS,
     "dtype": DTYPES,
     "quant": QUANTS,
+    "cache_dtype": CACHE_DTYPES,
     "logits": LOGITS,
     "io": IOS,
 }
@@ -67,6 +69,9 @@ class Options(TypedDict, total=False):
     provider: str | None
     dtype: str | None
     quant: str | None
+    contrib: bool | None
+    cache_dtype: str | None
+    scales: StrPath | None
     capacity: int | str | None
     logits: str | None
     io: str | None

@@ -110,14 +110,18 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": SPECS / "gemma4-e2b.kv"}
 
     @functools.cache
-    def graph(provider, without):
+    def graph(provider, without, contrib):
         options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
+        options["contrib"] = contrib
         folder = attnc.compile(
             specs[provider], tmp_path, no_weights=True, without=without, **options
         )
         return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
-        provider = "cpu" if name in ON_THE_CPU else "cuda"
-        assert graph(provider, (name,)) != graph(provider, ()), name
+        if name == "fused_experts":  # neither model has any: see tests/lowering/test_experts.py
+            continue
+        contrib = name.startswith(("gqa_", "skip_"))
+        provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
+        assert graph(provider, (name,), contrib) != graph(provider, (), contrib), name
     assert "off ring: switched off" in str(attnc.explain(specs["cpu"], without=["ring"]))

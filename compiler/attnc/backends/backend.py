@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from attnc.backends.kernels import Call, Prediction
+from attnc.backends.kernels import Call, GqaUse, Prediction
 from attnc.options import Provider
 from attnc.targets.target import Target
 
@@ -44,6 +44,10 @@ class Backend:
     gqa_slack: int
     # Whether GroupQueryAttention is known to take a bias together with each row's token count.
     gqa_counts_pads_with_bias: bool
+    # Whether giving it those counts takes one token to a slower kernel.
+    gqa_counting_slows_decode: bool
+    # Whether it reads an int8 cache for several queries as fast as it reads a float copy.
+    gqa_int8_prefill: bool
 
     # Entries of `session_options` in genai's config.
     session_options: Mapping[str, Any]
@@ -56,6 +60,8 @@ class Backend:
     # The kernel of an Attention node, and of a GroupQueryAttention node.
     predict: Callable[[Target, Call], Prediction]
     predict_gqa: Callable[[Target, Call], Prediction]
+    # Why standard operators would serve that use better than GroupQueryAttention, if they would.
+    against_gqa: Callable[[Target, GqaUse], Iterable[str]]
     # What a graph cannot detect here, given whether it has fixed buffers.
     limits: Callable[[Target, bool], Iterable[str]]
 

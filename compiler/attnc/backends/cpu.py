@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from attnc.backends import kernels
 from attnc.backends.backend import Backend, Preference
+from attnc.targets.target import Target
 
 _ONE_KERNEL = kernels.Prediction(kernels.CPU, "the cpu provider has one kernel")
 _FOLDING = Preference(
@@ -11,6 +14,20 @@ _FOLDING = Preference(
     "a mask lets query heads share one read of K and V",
     "on the CPU it reads K and V once for each query head",
 )
+# GroupQueryAttention reads K and V once for each query head. Beyond this many, it is faster to copy
+# the live part and read it once.
+_MOST_SHARING = 6
+
+
+def _against_gqa(target: Target, use: kernels.GqaUse) -> Iterator[str]:
+    if use.single_query:
+        if use.sharing > _MOST_SHARING and not use.int8:
+            yield f"{use.sharing} heads share a KV head, which folded heads read only once"
+    elif use.windowed:
+        yield "tiles read only the keys in their window"
+    elif use.softcap or use.sinks or target.dtype != "f32":
+        yield "with a softcap, sinks or 16 bits, its memory is quadratic in the step"
+
 
 CPU = Backend(
     provider="cpu",
@@ -26,6 +43,8 @@ CPU = Backend(
     # The kernel shifts its rows to evict, and slack makes that rare.
     gqa_slack=16,
     gqa_counts_pads_with_bias=True,
+    gqa_counting_slows_decode=False,
+    gqa_int8_prefill=False,  # it takes three to five times as long
     session_options={},
     exact_options={},
     rules=(
@@ -42,10 +61,15 @@ CPU = Backend(
         "small_decode",
         "query_tiles",
         "causal_tiles",
+        # The fused norms and activations are slower here than the standard ones.
+        "gqa_decode",
+        "gqa_prefill",
+        "gqa_reader",
         "window_tiles",
     ),
     prefer=lambda target, call: _FOLDING,
     predict=lambda target, call: _ONE_KERNEL,
     predict_gqa=lambda target, call: _ONE_KERNEL,
+    against_gqa=_against_gqa,
     limits=lambda target, fixed: (),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from attnc.backends.backend import Backend, Preference
-from attnc.backends.cuda_kernels import predict, predict_gqa
+from attnc.backends.cuda_kernels import against_gqa, predict, predict_gqa
 from attnc.backends.kernels import FLASH, Call
 from attnc.targets.target import Target
 
@@ -51,6 +51,8 @@ CUDA = Backend(
     costly_launches=True,
     gqa_slack=0,  # the kernel allows none
     gqa_counts_pads_with_bias=False,
+    gqa_counting_slows_decode=True,  # it rules out XQA
+    gqa_int8_prefill=True,
     session_options={},
     exact_options={"use_tf32": "0"},
     rules=(
@@ -64,9 +66,13 @@ CUDA = Backend(
         "unfolded_prefill",
         "unmasked_decode",
         "product_decode",
+        "gqa_decode",
+        "gqa_prefill",
+        "skip_norms",
     ),
     prefer=_prefer,
     predict=predict,
     predict_gqa=predict_gqa,
+    against_gqa=against_gqa,
     limits=_limits,
 )

@@ -6,6 +6,8 @@ They assume a GPU of SM 80 or later.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from attnc.backends.kernels import (
     CUDNN,
     EFFICIENT,
@@ -14,11 +16,13 @@ from attnc.backends.kernels import (
     WIDEST_FLASH_HEAD,
     XQA,
     Call,
+    GqaUse,
     Prediction,
 )
 from attnc.targets.target import Target
 
 _WIDEST_EFFICIENT_HEAD = 1024
+_WIDE_XQA_HEAD = 512
 
 
 def predict(target: Target, call: Call) -> Prediction:
@@ -40,13 +44,34 @@ def predict_gqa(target: Target, call: Call) -> Prediction:
     """The kernel for a contrib GroupQueryAttention node. `call.mask` is its bias."""
     if call.mask:
         return Prediction(UNFUSED, "a bias is present")
-    if call.single_query and not call.softcap:
-        usual = call.head_dim in (64, 128, 256) and call.heads // call.kv_heads in (1, 2, 4, 8, 16)
-        if usual or (call.head_dim == 512 and target.supports("gqa_large_head_decode")):
-            return Prediction(XQA, "one query, no bias and no softcap")
+    if call.single_query and _reaches_xqa(target, call):
+        return Prediction(XQA, "one query, no bias and no softcap")
     if call.head_dim > WIDEST_FLASH_HEAD:
         return Prediction(EFFICIENT, f"head_dim is {call.head_dim}")
     return Prediction(FLASH, "no bias; later releases may prefer cuDNN from SM 90")
+
+
+def against_gqa(target: Target, use: GqaUse) -> Iterator[str]:
+    if use.head_dim <= WIDEST_FLASH_HEAD:
+        return
+    if use.int8:
+        yield f"it has no int8 kernel for heads of {use.head_dim}"
+    elif not use.single_query:
+        yield "it would copy the whole buffer for each head, and fails past 65,535 slots"
+    elif use.head_dim != _WIDE_XQA_HEAD or use.softcap:
+        yield f"it has no fused kernel for one query with heads of {use.head_dim}"
+    elif not target.supports("gqa_large_head_decode"):
+        yield target.lack("gqa_large_head_decode")
+
+
+def _reaches_xqa(target: Target, call: Call) -> bool:
+    if call.softcap or call.counts_pads:
+        return False
+    if call.head_dim == _WIDE_XQA_HEAD:
+        return target.supports("gqa_large_head_decode")
+    sharing = (4, 8, 16, 32) if call.int8 else (1, 2, 4, 5, 8, 16, 32)
+    fits = call.head_dim in (64, 128, 256) and call.heads // call.kv_heads in sharing
+    return fits and (target.supports("gqa_xqa") or (call.int8 and not call.windowed))
 
 
 def _against_flash(target: Target, call: Call) -> list[str]:

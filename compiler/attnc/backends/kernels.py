@@ -24,6 +24,23 @@ class Call:
     aligned: bool
     softcap: bool
     scores: bool
+    # These are GroupQueryAttention's alone.
+    counts_pads: bool = False
+    windowed: bool = False
+    int8: bool = False
+
+
+@dataclass(frozen=True)
+class GqaUse:
+    """What GroupQueryAttention would be given to do. `sharing` query heads have one KV head."""
+
+    single_query: bool
+    sharing: int
+    head_dim: int
+    windowed: bool
+    softcap: bool
+    sinks: bool
+    int8: bool
 
 
 @dataclass(frozen=True)

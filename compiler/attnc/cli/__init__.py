@@ -17,6 +17,7 @@ from attnc.diagnostics import AttncError, Diagnostic
 # Each is the function of that name in the module of that name.
 _COMMANDS = [
     "init",
+    "calibrate",
     "compile",
     "explain",
     "fmt",

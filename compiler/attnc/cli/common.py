@@ -28,6 +28,9 @@ _OVERRIDES: dict[str, tuple[str, Any, str, str]] = {
     "provider": ("--provider", str, "NAME", "cpu or cuda."),
     "dtype": ("--dtype", str, "TYPE", "f32, f16 or bf16."),
     "quant": ("--quant", str, "TYPE", "int8, int4, int4_small or none."),
+    "contrib": ("--contrib/--no-contrib", bool, "", "ORT's own kernels. Default: if quantised."),
+    "cache_dtype": ("--cache-dtype", str, "TYPE", "int8, or the dtype. int8 needs `calibrate`."),
+    "scales": ("--scales", str, "FILE", "An int8 cache's scales. Default: SPEC.scales.json."),
     "capacity": ("--capacity", str, "N", "The most tokens in a sequence, such as 8192 or 8k."),
     "logits": ("--logits", str, "ROWS", "last (the default) or all."),
     "io": ("--io", str, "KIND", "genai (the default), or explicit write indices and positions."),
@@ -95,7 +98,7 @@ def show_progress(diagnostic: Diagnostic) -> None:
 
 
 def _parameter(name: str, flag: str, kind: Any, metavar: str, text: str) -> inspect.Parameter:
-    option = typer.Option(flag, metavar=metavar, help=text, show_default=False)
+    option = typer.Option(flag, metavar=metavar or None, help=text, show_default=False)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
@@ -113,7 +116,7 @@ def _check_usage(options: Mapping[str, Any]) -> None:
         except AttncError as mistake:
             found = mistake.diagnostics[0]
             message = f"{found.message}; {found.hint}"
-            raise typer.BadParameter(message, param_hint=f"--{name}") from None
+            raise typer.BadParameter(message, param_hint=f"--{name.replace('_', '-')}") from None
 
 
 def _feature(text: str) -> tuple[str, bool]:

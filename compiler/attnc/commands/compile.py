@@ -16,6 +16,7 @@ from attnc.checkpoints.agreement import disagreements
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
+from attnc.checkpoints.scales import calibrated
 from attnc.checkpoints.tensors import open_checkpoint, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.plan import Explanation
@@ -103,6 +104,7 @@ def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
         checkpoint = _checkpoint_folder(plan, no_weights)
         tokenizer = read_tokenizer(checkpoint, plan.model)
         if checkpoint and not no_weights:
+            plan = calibrated(plan, checkpoint)
             data, weights, notes = _weights(plan, checkpoint)
         else:
             data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)

@@ -13,6 +13,7 @@ from attnc import manifest
 from attnc.checkpoints.locate import locate
 from attnc.checkpoints.tensors import open_checkpoint
 from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quiet, refuse_overrides
+from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
 from attnc.commands.gpu_report import gpu_report
 from attnc.diagnostics import AttncError, error
@@ -35,7 +36,7 @@ from attnc.verification.results import Verification, refusal_note
 from attnc.verification.runner import LONG_PROMPT, Settings, run_scenarios
 from attnc.verification.scenarios import Described
 from attnc.verification.shrink import with_random_checkpoint
-from attnc.verification.tolerances import DIVERGENCE_ON_GRID
+from attnc.verification.tolerances import DIVERGENCE_ON_GRID, quant_of
 from attnc.verification.transformers_prompts import transformers_prompts
 
 _Kind = Literal["transformers", "numpy"]
@@ -77,7 +78,7 @@ def verify(
     NumPy evaluates the spec, so a folder needs its `spec` for that. `image_rule` names the mask
     that transformers gives to images. `shrink` needs no checkpoint: it checks a small random
     model of the spec's structure against NumPy. `tolerance` replaces the bound on the logit error,
-    or for quantised weights on the mean KL divergence.
+    or for quantised weights or an int8 cache on the mean KL divergence.
 
     A wrong model gives a result whose `passed` is false. `AttncError` means no verdict.
     """
@@ -106,7 +107,7 @@ def verify(
         least = _SHRUNK_LONG_PROMPT if shrink else LONG_PROMPT
         settings = replace(settings, long=max(least, _span_of_masks(build.model, described)))
         settings = replace(settings, prompts=_prompts(build, kind, notes), foreign=build.foreign)
-        quantised = described["contract"]["quant"] != "none"
+        quantised = quant_of(described["contract"]) != "none"
         if shrink:
             settings = replace(settings, tolerance=DIVERGENCE_ON_GRID if quantised else None)
             notes.append("The model was shrunk, with random weights.")
@@ -196,6 +197,9 @@ def _compiled(
         quantised = loaded.target.quant != "none"
         model = with_random_checkpoint(loaded.model, scratch / "checkpoint", on_grid=quantised)
         loaded = replace(loaded, model=model)
+        if loaded.target.int8_cache:
+            options = options | Options(scales=scratch / "scales.json")
+            calibrate_on_random_ids(loaded, options, progress)
     plan = make_plan(loaded, options)
     for warning in plan.warnings:
         progress(warning)

@@ -58,6 +58,10 @@ class Buffer(Shared, ABC):
     def last_view(self, bounds: Bounds | None) -> View:
         """Each row's last query, over `present`."""
 
+    def resemble(self, buffer: Value) -> None:
+        """Take the number of slots from the first buffer that is shown."""
+        self._example = self._example or buffer
+
     @once
     def slots(self) -> Value:
         """Read from a buffer, because genai allocates fewer for a short `max_length`."""
@@ -74,7 +78,6 @@ class LinearBuffer(Buffer):
     axis = "capacity"
 
     def write(self, past: tuple[Value, ...], new: tuple[Value, ...], group: Group) -> Cache:
-        self._example = self._example or past[0]
         present = tuple(
             self.b("TensorScatter", old, rows, self.step.start, axis=2)
             for old, rows in zip(past, new, strict=True)
@@ -122,7 +125,6 @@ class RingBuffer(Buffer):
 
     def write(self, past: tuple[Value, ...], new: tuple[Value, ...], group: Group) -> Cache:
         b = self.b
-        self._example = self._example or past[0]
         present, ordered = [], []
         for old, rows in zip(past, new, strict=True):
             ordered.append(b("Concat", self._take(old, self._old_slots(), group), rows, axis=2))

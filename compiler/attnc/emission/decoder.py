@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from attnc.emission.forms.base import CacheForm, Context, Projections
+from attnc.emission.forms.base import CacheForm, Context, FixedForm, Projections
+from attnc.emission.forms.contrib import Contrib
 from attnc.emission.forms.external import External
 from attnc.emission.forms.gqa import Gqa
 from attnc.emission.forms.internal import Internal
 from attnc.emission.forms.maskless import Maskless
 from attnc.emission.graph import Builder, Graph, Value
+from attnc.emission.int8_cache import Scaling
 from attnc.emission.static.attention import StaticAttention
 from attnc.emission.step import Step
 from attnc.emission.tensors import TensorEmitter, scope_of
 from attnc.ir import program as p
-from attnc.lowering.plan import Plan
+from attnc.ir.attention import Layer
+from attnc.lowering.plan import GroupPlan, Plan
 from attnc.lowering.program import Instruction, PackedAttend
 from attnc.options import Form
 
@@ -30,6 +33,14 @@ def decoder_graph(plan: Plan) -> Graph:
     return _Decoder(plan).build()
 
 
+def _form(context: Context, planned: GroupPlan) -> CacheForm:
+    form = (StaticAttention if planned.schedule.static else _FORMS[planned.form])(context, planned)
+    if not planned.schedule.contrib:
+        return form
+    assert isinstance(form, FixedForm)
+    return Contrib(context, planned, form)
+
+
 class _Decoder:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -37,10 +48,7 @@ class _Decoder:
         self._step = Step(self._b, plan)
         self._emitter = TensorEmitter(self._b, plan)
         context = Context(self._step)
-        self._forms = {
-            g.group: (StaticAttention if g.schedule.static else _FORMS[g.form])(context, g)
-            for g in plan.groups
-        }
+        self._forms = {planned.group: _form(context, planned) for planned in plan.groups}
         self._values: dict[p.Tensor, Value] = {}
         self._last_rows: dict[p.Tensor, Value] = {}
 
@@ -74,15 +82,21 @@ class _Decoder:
             case p.Attend(layer, sinks) | PackedAttend(p.Attend(layer, sinks)):
                 logits = self._emitter.weights.vector(sinks, "f32") if sinks else None
                 with b.scope("attend" if tensor.path else f"layers.{layer.index}/attend"):
-                    rows = self._forms[layer.group](
-                        layer, replace(self._projections(instruction), sinks=logits)
-                    )
-                    return self._emitter.narrowed(instruction, rows)
+                    given = replace(self._projections(instruction), sinks=logits)
+                    return self._emitter.narrowed(instruction, self._attend(layer, given))
         inputs = [
             self._rows(x, instruction.last_only) if x in self._values else None
             for x in instruction.inputs
         ]
         return self._emitter.emit(instruction, inputs)
+
+    def _attend(self, layer: Layer, given: Projections) -> Value:
+        form = self._forms[layer.group]
+        if not form.planned.int8:
+            return form(layer, given)
+        scaling = Scaling(self._b, self._plan, layer)
+        query, key, value = scaling.inputs(given.query, given.key, given.value, given.packed)
+        return scaling.result(form(layer, replace(given, query=query, key=key, value=value)))
 
     def _projections(self, instruction: Instruction) -> Projections:
         last_only = instruction.last_only

@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Element = Literal["f32", "f16", "bf16", "i64", "i32", "u8", "bool"]
+Element = Literal["f32", "f16", "bf16", "i64", "i32", "int8", "u8", "bool"]
 Shape = tuple[int | str | None, ...]
 
 ONNX_TYPE: dict[Element, int] = {
     "f32": 1,
     "u8": 2,
+    "int8": 3,
     "i32": 6,
     "i64": 7,
     "bool": 9,

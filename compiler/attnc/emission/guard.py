@@ -88,5 +88,6 @@ WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
     "scores_masked": _softcap_order,
     "scores_softmax": _softcap_order,
     "gqa_window": _finite_empty_row,
+    "skip_norm": _empty_row,
     "moe": _causal_alignment,
 }

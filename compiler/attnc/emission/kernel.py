@@ -59,6 +59,8 @@ class KernelEmitter:
     ) -> Attended:
         b, group = self.b, self.planned.group
         present: tuple[Value, ...] = ()
+        if self.planned.int8:
+            key, value = b.cast(key, self.dtype), b.cast(value, self.dtype)
         if past and (self.plain or self.sinks or self.planned.uses("concat_past")):
             key, value = present = tuple(
                 b("Concat", old, new, axis=2) for old, new in zip(past, (key, value), strict=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from attnc.ir.picture import picture
 from attnc.lowering.plan import Decision, GroupPlan, Plan
+from attnc.planning.decisions import NOT_CONTRIB
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
@@ -22,6 +23,8 @@ def as_data(plan: Plan) -> dict[str, Any]:
             "opset": target.opset,
             "dtype": target.dtype,
             "quant": target.quant,
+            "contrib": target.contrib,
+            "cache_dtype": target.cache_dtype,
         },
         "features": dict(plan.spec.features),
         "capacity": plan.capacity,
@@ -100,6 +103,7 @@ def _decision_data(decisions: Iterable[Decision]) -> dict[str, Any]:
 def _heading(plan: Plan) -> list[str]:
     target = plan.target
     precision = target.dtype if target.quant == "none" else f"{target.dtype} with {target.quant}"
+    precision += ", an int8 cache" if target.int8_cache else ""
     driver = f"genai {target.genai}" if plan.io == "genai" else "explicit inputs"
     return [
         f"{plan.spec.path.name}, target {target.name}: {target.provider}, {precision}, "
@@ -115,6 +119,7 @@ def _totals(plan: Plan) -> Iterator[str]:
     yield f"  weights: {size(plan.storage.bytes)}"
     operators = {
         "gqa": "GroupQueryAttention",
+        "skip_norm": "SkipSimplifiedLayerNormalization",
         "matmul_nbits": "MatMulNBits",
         "moe": "MoE",
         "qmoe": "QMoE",
@@ -122,6 +127,9 @@ def _totals(plan: Plan) -> Iterator[str]:
     }
     if contrib := [op for name, op in operators.items() if name in plan.relies_on]:
         yield f"  contrib operators: {', '.join(contrib)}"
+    decisions = (*(d for planned in plan.groups for d in planned.decisions), *plan.decisions)
+    if forgone := dict.fromkeys(d.name for d in decisions if d.reason == NOT_CONTRIB):
+        yield f"  --contrib would be faster here, with {', '.join(forgone)}"
     yield "  " + ", ".join(f"{n}: {'no' if why else 'yes'}" for n, why in plan.abilities.items())
 
 

@@ -15,6 +15,7 @@ from attnc.ir.runs import Rotate
 from attnc.lowering.experts import FusedExperts
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import Copy, Instruction, LinearAdd
+from attnc.lowering.skip_norms import NormOfSkip, SkipNorm
 
 _ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
 _COMPARISONS = {"<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
@@ -25,6 +26,7 @@ class TensorEmitter:
         self.b = b
         self.weights = Weights(b, plan.storage)
         self._instructions = plan.instructions
+        self.norms_of_sums: dict[Value, Value] = {}
         self._casts: dict[tuple[Value, Element], Value] = {}
         self._optional: dict[str, Value] = {}
         self._angles: dict[tuple[Rotation, Value, Element], tuple[Value, Value]] = {}
@@ -152,6 +154,22 @@ def _norm(e: TensorEmitter, i: Instruction, op: p.Norm, x: Value) -> Value:
     return x if op.per == width else b("Reshape", x, [-1, width])
 
 
+def _skip_norm(e: TensorEmitter, i: Instruction, op: SkipNorm, x: Value, skip: Value) -> Value:
+    assert op.norm.weight
+    normed, total = e.b.several(
+        "SkipSimplifiedLayerNormalization",
+        4,
+        x,
+        skip,
+        e.weights.vector(op.norm.weight, i.compute, op.norm.offset),
+        domain="com.microsoft",
+        skip=(1, 2),
+        epsilon=float(op.norm.eps),
+    )
+    e.norms_of_sums[total] = normed
+    return total
+
+
 # Each takes the emitter, the instruction, its operation, and its operands as `compute`.
 _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Copy: lambda e, i, op, x: x,
@@ -159,6 +177,8 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     FusedExperts: _experts,
     LinearAdd: _linear_add,
     LowRank: _low_rank,
+    NormOfSkip: lambda e, i, op, total: e.narrowed(i, e.norms_of_sums[total]),
+    SkipNorm: _skip_norm,
     p.Activation: _activation,
     p.Elementwise: _elementwise,
     p.Linear: lambda e, i, op, x: e.weights.linear(i.tensor, x),

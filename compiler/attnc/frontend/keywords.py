@@ -19,7 +19,10 @@ FIELDS: Mapping[str, tuple[str, ...]] = {
         *("positions", "media", "stop_tokens", "ignore"),
     ),
     "cache": ("capacity", "form", "needs"),
-    "target": ("provider", "ort", "genai", "opset", "dtype", "quant", "quant_overrides"),
+    "target": (
+        *("provider", "ort", "genai", "opset", "dtype"),
+        *("quant", "quant_overrides", "contrib", "cache_dtype"),
+    ),
 }
 REQUIRED: Mapping[str, Mapping[str, str]] = {
     "attention": {"heads": "8", "head_dim": "64", "mask": "k <= q"},
@@ -50,6 +53,7 @@ _KEYWORDS = {
     "needs": Keywords("need", options.NEEDS),
     "provider": Keywords("provider", options.PROVIDERS),
     "dtype": Keywords("dtype", options.DTYPES),
+    "cache_dtype": Keywords("cache dtype", options.CACHE_DTYPES),
     "quant": Keywords("quantisation", options.QUANTS),
     "quant_overrides": Keywords("quantisation", options.QUANTS),
 }

@@ -10,11 +10,12 @@ from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, Span, error
 from attnc.frontend.evaluator import Evaluator
 from attnc.frontend.fields import Fields, Mistakes
-from attnc.frontend.kinds import COUNT, LIST, TEXT, Given, kind, list_of
+from attnc.frontend.kinds import COUNT, FLAG, LIST, TEXT, Given, kind, list_of
 from attnc.frontend.modules import File
 from attnc.frontend.values import is_number
 from attnc.ir.model import Cache
 from attnc.options import (
+    CACHE_DTYPES,
     DTYPES,
     FORMS,
     NEEDS,
@@ -25,6 +26,7 @@ from attnc.options import (
     Options,
     Provider,
     Quant,
+    StateType,
     choose,
     token_count,
 )
@@ -51,6 +53,8 @@ class _Written:
     dtype: DType = "f32"
     quant: Quant = "none"
     quant_overrides: tuple[tuple[str, Quant], ...] = ()
+    contrib: bool | None = None
+    cache_dtype: StateType | None = None
     spans: Mapping[str, Span] = field(default_factory=dict)
 
 
@@ -91,6 +95,8 @@ def _read(evaluator: Evaluator, spec: File, block: tree.Block, pinned: bool) -> 
         dtype=fields.word("dtype", "dtype", DTYPES) or "f32",
         quant=fields.word("quant", "quantisation", QUANTS) or "none",
         quant_overrides=fields.read("quant_overrides", _quant_overrides) or (),
+        contrib=fields.get("contrib", FLAG),
+        cache_dtype=fields.word("cache_dtype", "cache dtype", CACHE_DTYPES),
         spans=fields.spans,
     )
     fields.stop_if_any()
@@ -106,6 +112,12 @@ def _overridden(written: _Written, options: Options) -> _Written:
     for name, choices in (("provider", PROVIDERS), ("dtype", DTYPES), ("quant", QUANTS)):
         if given.get(name) is not None:
             changes[name] = choose(name, str(given[name]), choices)
+    if given.get("cache_dtype") is not None:
+        changes["cache_dtype"] = choose("cache dtype", str(given["cache_dtype"]), CACHE_DTYPES)
+    if given.get("contrib") is not None:
+        if not isinstance(given["contrib"], bool):
+            raise error(f"`contrib` must be True or False, not {given['contrib']!r}")
+        changes["contrib"] = given["contrib"]
     for name in ("ort", "genai"):
         if given.get(name) is not None:
             if not isinstance(given[name], str):

@@ -23,6 +23,12 @@ class Rotation:
     interleaved: bool = False
     limit: int | None = None
 
+    def partners(self, head_dim: int) -> list[int]:
+        """For each element of a head, the one that it turns with, or itself if it does not turn."""
+        half = len(self.frequencies)
+        turned = [i ^ 1 if self.interleaved else (i + half) % (2 * half) for i in range(2 * half)]
+        return [*turned, *range(2 * half, head_dim)]
+
 
 @dataclass(frozen=True, eq=False)
 class Group:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attnc.backends.kernels import Prediction
-from attnc.lowering import decode, folding, prefill, static
-from attnc.lowering.gqa import gqa_kernel
+from attnc.lowering import contrib_attention, decode, folding, prefill, static
+from attnc.lowering.gqa import gqa_schedule
 from attnc.lowering.prediction import predict
 from attnc.lowering.rules import Phase, apply_rules
-from attnc.lowering.schedule import GroupPlan, Kernel, Schedule
+from attnc.lowering.schedule import GqaKernel, GroupPlan, Kernel, Schedule
 from attnc.planning.caches import CachePlan
 from attnc.planning.request import Request
 
-RULES = (*folding.RULES, *decode.RULES, *prefill.RULES, *static.RULES)
+RULES = (*folding.RULES, *decode.RULES, *prefill.RULES, *static.RULES, *contrib_attention.RULES)
 
 # ORT's product kernel works on this many columns at once, so as many queries waste none of it.
 _KERNEL_COLUMNS = 16
@@ -21,10 +21,10 @@ _KERNEL_COLUMNS = 16
 
 def lower_attention(request: Request, cache: CachePlan) -> GroupPlan:
     if cache.form == "gqa":
-        kernel = gqa_kernel(request, cache)
-        relies_on = (*cache.relies_on, *(["gqa_padded_steps"] if kernel.counts_pads else []))
-        cache = replace(cache, relies_on=relies_on)
-        planned = GroupPlan(**vars(cache), schedule=Schedule((kernel,), (kernel,)), kernels={})
+        schedule = gqa_schedule(request, cache)
+        if any(isinstance(k, GqaKernel) and k.counts_pads for k in schedule.prefill):
+            cache = replace(cache, relies_on=(*cache.relies_on, "gqa_padded_steps"))
+        planned = GroupPlan(**vars(cache), schedule=schedule, kernels={})
     else:
         planned = GroupPlan(**vars(cache), schedule=_first_schedule(request, cache), kernels={})
         planned = apply_rules(request, RULES, planned)
@@ -33,6 +33,8 @@ def lower_attention(request: Request, cache: CachePlan) -> GroupPlan:
     # Those of a long prompt, and of a token in a buffer of the planned size.
     prompt = planned.schedule.prefill[0]
     token = next(k for k in planned.schedule.decode if not (k.when and k.when.keys_below))
+    if contrib := planned.schedule.contrib:
+        prompt, token = contrib.prefill or prompt, contrib.decode or contrib.reader or token
     kernels: dict[Phase, Prediction] = {
         "prefill": predict(request, planned, prompt, single=False),
         "decode": predict(request, planned, token, single=True),

@@ -13,7 +13,8 @@ from attnc.planning.decisions import Obstacle
 from attnc.planning.request import Request
 
 # A slice costs a copy, so from this share of the buffer on it is faster to read all of it in place.
-_SLICE_BELOW = Fraction(3, 4)
+# For buffers of 8192 slots the two cross near 5/8 on one thread, and near 1/2 on two.
+_SLICE_BELOW = Fraction(9, 16)
 _MOST_PASSES = 3  # over one KV head; more cost more than packing it once
 
 

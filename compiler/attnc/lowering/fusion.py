@@ -18,7 +18,9 @@ def pack_attention(request: Request, lowered: LoweredModel) -> LoweredModel:
     groups = {
         g.group
         for g in lowered.groups
-        if not g.schedule.static and (g.form == "gqa" or not request.backend.costly_launches)
+        if g.form == "gqa"
+        or (g.schedule.contrib and g.schedule.contrib.decode)
+        or not (g.schedule.static or request.backend.costly_launches)
     }
     for tensor, instruction in lowered.instructions.items():
         if isinstance(instruction.op, p.Attend) and instruction.op.layer.group in groups:

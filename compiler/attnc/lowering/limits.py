@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
-from attnc.lowering.gqa import GqaKernel
-from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.schedule import GqaKernel, GroupPlan
 from attnc.options import Need
 from attnc.planning.request import Request
 
@@ -77,6 +76,11 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
         yield (
             "GroupQueryAttention here fails on a batch's later step of several tokens, and before "
             "ORT 1.32 on a padded batch with a ring."
+        )
+    if any(planned.int8 for planned in groups):
+        yield (
+            "The int8 cache clips keys and values beyond the range that calibration saw. "
+            "Calibrate on text like the model's own, and check it with `attnc verify`."
         )
     if any(isinstance(kind, masks.Runs) for kind in request.spec.model.blocks):
         yield (

@@ -10,11 +10,13 @@ from attnc.ir.model import Spec
 from attnc.lowering import attention, limits
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle
 from attnc.lowering.fusion import FUSED_RESIDUALS, pack_attention
+from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import LoweredModel
 from attnc.lowering.rules import Rule, apply_rules
 from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.skip_norms import SKIP_NORMS
 from attnc.lowering.states import settle_states
 from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
@@ -43,13 +45,21 @@ _LEAN_STEP: Rule[LoweredModel] = Rule(
         (any(g.update == "append" for g in m.groups), "the internal cache grows"),
     ],
 )
-RULES = (LAST_QUERY, FUSED_RESIDUALS, FUSED_EXPERTS, _NO_MEMORY_PATTERN, _LEAN_STEP, NARROW_NORMS)
+RULES = (
+    LAST_QUERY,
+    FUSED_RESIDUALS,
+    FUSED_EXPERTS,
+    _NO_MEMORY_PATTERN,
+    _LEAN_STEP,
+    NARROW_NORMS,
+    SKIP_NORMS,
+)
 # What `--without` can switch off.
 NAMES = (_FUSED_PROJECTIONS, RING, *(r.name for r in RULES), *(r.name for r in attention.RULES))
 
 
 def make_plan(spec: Spec, options: Options) -> Plan:
-    """Plan a loaded spec. Of the options, only `io`, `logits` and `without` are still unread."""
+    """Plan a loaded spec. Of the options, `io`, `logits`, `scales` and `without` are unread."""
     capacity, capacity_warnings = settle_capacity(spec)
     io = choose("io", options.get("io") or "genai", IOS)
     request = Request(spec, spec.target, capacity, io, _switched_off(options.get("without") or ()))
@@ -68,7 +78,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     relies_on = {*lowered.relies_on, *from_genai, *(n for g in groups for n in g.relies_on)}
     return Plan(
         spec=spec,
-        target=request.target,
+        target=replace(request.target, contrib=request.contrib),
         capacity=capacity,
         io=io,
         logits=logits,
@@ -83,6 +93,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         step_limits=largest,
         limits=(*limits.known_limits(request, groups), *largest.described(capacity)),
         warnings=tuple(warnings),
+        scales_file=scales_file(spec.path, options.get("scales")),
     )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from attnc.backends.backend import Backend
 from attnc.backends.registry import BACKENDS
@@ -22,13 +24,21 @@ from attnc.targets.target import Target
 __all__ = ["Decision", "GroupPlan", "Plan"]
 
 
+class CacheScales(NamedTuple):
+    """For each KV head and channel of one layer, the size of one step of int8."""
+
+    key: list[list[float]]
+    value: list[list[float]]
+
+
 @dataclass(frozen=True)
 class Plan:
     """How one spec is compiled for one target.
 
     `relies_on` names the capabilities that the graph and its config use. `abilities` maps each
     thing that a spec can list in `needs` to None if the model has it, or else to why it has not.
-    `session_options` are the decoder's, as genai's config spells them.
+    `session_options` are the decoder's, as genai's config spells them. An int8 cache's
+    `cache_scales`, by layer, are read from `scales_file` when the weights are.
     """
 
     spec: Spec
@@ -47,6 +57,8 @@ class Plan:
     step_limits: StepLimits
     limits: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
+    scales_file: Path
+    cache_scales: Mapping[int, CacheScales] = field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> Model:
@@ -66,5 +78,10 @@ class Plan:
 
     def cache_bytes(self, planned: GroupPlan, slots: int | None = None) -> int:
         """Bytes of one sequence's keys and values in a group, at `slots` or as planned."""
-        row = 2 * planned.group.kv_heads * planned.group.head_dim * DTYPE_BYTES[self.target.dtype]
+        row = (
+            2
+            * planned.group.kv_heads
+            * planned.group.head_dim
+            * DTYPE_BYTES[self.target.cache_dtype]
+        )
         return row * (slots or planned.slots) * len(planned.owners)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attnc.backends.kernels import Prediction
-from attnc.lowering.schedule import SINK_CHANNELS, GroupPlan, Kernel
+from attnc.lowering.schedule import SINK_CHANNELS, GqaKernel, GroupPlan, Kernel
 from attnc.planning.forms import maskless_call
 from attnc.planning.request import Request
 
@@ -27,7 +27,9 @@ def predict(request: Request, planned: GroupPlan, kernel: Kernel, *, single: boo
         aligned=not grows,
         scores=bool(group.scores or kernel.unfused),
     )
-    if kernel.operator != "Attention":
+    if isinstance(kernel, GqaKernel):
+        windowed = kernel.window is not None
+        call = replace(call, counts_pads=kernel.counts_pads, windowed=windowed, int8=kernel.int8)
         return backend.predict_gqa(request.target, call)
     found = backend.predict(request.target, call)
     return (

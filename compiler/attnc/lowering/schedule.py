@@ -47,6 +47,39 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class GqaKernel(Kernel):
+    """The settings of a contrib GroupQueryAttention node. It is `masked` by a bias.
+
+    A node that `writes` appends the step to the cache. Another is given a cache that is already
+    written, and gives no cache back if it is `read_only`. A `single` node serves only steps of one
+    token. One that `counts_pads` is told each row's new tokens, which a batch's later steps need.
+    With `shifts`, the cache holds the window in order, which is not the layout of a ring.
+    """
+
+    single: bool = False
+    writes: bool = True
+    read_only: bool = False
+    rotates: bool = False
+    counts_pads: bool = False
+    causal: bool = True
+    window: int | None = None
+    shifts: bool = False
+    int8: bool = False
+
+
+@dataclass(frozen=True)
+class ContribKernels:
+    """Kernels that take the place of a schedule's standard ones.
+
+    `decode` and `prefill` serve the layers that own a cache. `reader` serves one token in the rest.
+    """
+
+    decode: GqaKernel | None = None
+    prefill: GqaKernel | None = None
+    reader: GqaKernel | None = None
+
+
+@dataclass(frozen=True)
 class Schedule:
     """In each phase, the first kernel whose `when` holds is used, and the last takes the rest.
 
@@ -60,6 +93,7 @@ class Schedule:
     prefill: tuple[Kernel, ...]
     dispatch: Literal["none", "branch", "select"] = "none"
     static: bool = False
+    contrib: ContribKernels | None = None
 
 
 @dataclass(frozen=True)

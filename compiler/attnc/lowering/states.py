@@ -19,6 +19,7 @@ def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State,
             planned, (heads, _, width) = owners[state.layer], state.shape
             state = replace(
                 state,
+                dtype=request.target.cache_dtype,
                 shape=(heads, planned.slots, width),
                 update=planned.update,
                 # GroupQueryAttention shifts its rows to evict, after which no rewind is safe.

@@ -33,6 +33,7 @@ class CachePlan:
     workarounds: tuple[Workaround, ...]
     relies_on: tuple[str, ...]
     sinks: bool
+    int8: bool
 
     @property
     def owners(self) -> tuple[Layer, ...]:
@@ -86,6 +87,7 @@ def _plan(
     workarounds, relied_on = work_around(request.target, group, facts, form)
     relied_on += needed(request, group, facts, form)
     relied_on += ring_capabilities(group, facts, form) if ring.on else []
+    relied_on += ["int8_cache"] if request.target.int8_cache else []
     return CachePlan(
         group=group,
         layers=tuple(layer for layer in request.spec.model.layers if layer.group is group),
@@ -98,6 +100,7 @@ def _plan(
         decisions=(ring,),
         workarounds=workarounds,
         relies_on=tuple(relied_on),
+        int8=request.target.int8_cache,
         sinks=request.has_sinks(group),
     )
 

@@ -9,6 +9,8 @@ from attnc.planning.request import Request
 # (whether it applies, what to say if it does)
 Obstacle = tuple[object, str]
 
+NOT_CONTRIB = "it is a contrib operator, which `--contrib` allows"
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -30,3 +32,8 @@ def decide(request: Request, name: str, benefit: str, *obstacles: Obstacle) -> D
 def lacks(request: Request, *capabilities: str) -> list[Obstacle]:
     target = request.target
     return [(True, target.lack(name)) for name in capabilities if not target.supports(name)]
+
+
+def without_contrib(request: Request) -> Obstacle:
+    """A rule's last obstacle, so that it is the reason only where nothing else is against it."""
+    return not request.contrib, NOT_CONTRIB

@@ -15,6 +15,7 @@ from attnc.options import Form
 from attnc.planning.request import Request
 
 _GQA_HEAD_MULTIPLE = 8
+_SCORES_NEED_A_MASK = "the group asks for its scores, which need an explicit mask"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ def _unmet_need(request: Request, form: Form) -> str | None:
         return "the spec needs `rewind`, and genai cannot rewind growing caches of unequal shapes"
     if form in ("internal", "gqa") and request.io == "explicit":
         return "`--io explicit` feeds write indices, which this form cannot take"
+    if form in ("internal", "gqa") and request.target.int8_cache:
+        return "the target asks for an int8 cache, and this form keeps floats"
+    if form == "gqa" and request.target.contrib is False:
+        return "it is a contrib operator, and the target has `contrib = false`"
     return None
 
 
@@ -117,8 +122,8 @@ def _inexpressible(
     request: Request, group: Group, facts: MaskFacts, form: Form
 ) -> tuple[str, str] | None:
     """The group's field that the form cannot express, and why."""
-    if form in ("maskless", "gqa") and group.scores:
-        return "scores", "the group asks for its scores, which need an explicit mask"
+    if form == "maskless" and group.scores:
+        return "scores", _SCORES_NEED_A_MASK
     if form == "maskless" and not facts.causal:
         shown = facts.difference or "it is too intricate to prove equal to `causal`"
         return "mask", f"the mask is not causal: {shown}"
@@ -129,9 +134,16 @@ def _inexpressible(
     biased = gqa_takes_bias(group, facts) and request.backend.separate_device
     if form == "gqa" and biased and request.has_sinks(group):
         return "mask", f"on {request.backend.label} it takes either a bias or sinks"
-    if form == "gqa" and group.head_dim % _GQA_HEAD_MULTIPLE:
+    return gqa_cannot_express(group, facts) if form == "gqa" else None
+
+
+def gqa_cannot_express(group: Group, facts: MaskFacts) -> tuple[str, str] | None:
+    """The group's field that GroupQueryAttention cannot express on any provider, and why."""
+    if group.scores:
+        return "scores", _SCORES_NEED_A_MASK
+    if group.head_dim % _GQA_HEAD_MULTIPLE:
         return "head_dim", f"its head size must be a multiple of {_GQA_HEAD_MULTIPLE}"
-    if form == "gqa" and not facts.sees_self:
+    if not facts.sees_self:
         return "mask", "a query may see no key, for which GroupQueryAttention defines no result"
     return None
 
@@ -140,7 +152,7 @@ def _best(
     request: Request, group: Group, obstacles: Mapping[Form, str | None]
 ) -> tuple[Form, str, dict[Form, str]]:
     """The winner, why it won, and why each legal form lost."""
-    lost: dict[Form, str] = {"gqa": "it is a contrib operator, used only on request"}
+    lost: dict[Form, str] = {"gqa": "it is a baseline, used only on request"}
     off_device = request.backend.separate_device and not request.target.supports("device_ops")
     if obstacles["external"] or (off_device and not obstacles["internal"]):
         if obstacles["internal"]:

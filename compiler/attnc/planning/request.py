@@ -45,6 +45,16 @@ class Request:
             return True, "the spec needs `graph_capture`"
         return not self.may_branch, f"{self.backend.label} graphs have no control flow"
 
+    @property
+    def contrib(self) -> bool:
+        """Whether contrib operators may replace standard ones. By default, if the graph is
+        quantised and so ORT's own anyway, unless a standard form is named."""
+        target = self.target
+        if target.contrib is not None:
+            return target.contrib
+        quantised = target.quant != "none" or target.int8_cache
+        return quantised and self.spec.cache.form in ("auto", "gqa")
+
     def needs(self, need: Need) -> bool:
         return need in self.spec.cache.needs
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from attnc.diagnostics import Diagnostic, Span, error, warning
-from attnc.options import DTYPES, DType, Provider, Quant
+from attnc.options import DTYPES, DType, Provider, Quant, StateType
 from attnc.targets import table
 from attnc.targets.table import CAPABILITIES, Row, Version
 
@@ -15,7 +15,10 @@ __all__ = ["Target", "Version", "resolve"]
 
 @dataclass(frozen=True)
 class Target:
-    """`ort` and `genai` are floors: the model is to run on them and on every later release."""
+    """`ort` and `genai` are floors: the model is to run on them and on every later release.
+
+    `contrib` is None where the spec leaves it to planning.
+    """
 
     name: str
     provider: Provider
@@ -26,6 +29,12 @@ class Target:
     dtype: DType
     quant: Quant
     quant_overrides: tuple[tuple[str, Quant], ...]
+    contrib: bool | None = None
+    int8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> StateType:
+        return "int8" if self.int8_cache else self.dtype
 
     @property
     def ir_version(self) -> int:
@@ -124,6 +133,8 @@ def resolve(
     quant: Quant,
     quant_overrides: Iterable[tuple[str, Quant]],
     spans: Mapping[str, Span],
+    contrib: bool | None = None,
+    cache_dtype: StateType | None = None,
 ) -> tuple[Target, list[Diagnostic]]:
     """Check a target's fields against the table and fill in the defaults. Also returns warnings."""
     pin, warnings = _pin("ORT", ort, table.OLDEST, table.NEWEST, spans.get("ort"))
@@ -142,7 +153,15 @@ def resolve(
         dtype=dtype,
         quant=quant,
         quant_overrides=tuple(quant_overrides),
+        contrib=contrib,
+        int8_cache=cache_dtype == "int8",
     )
+    if cache_dtype not in (None, target.cache_dtype):
+        message = f"a model in {dtype} cannot have a cache in {cache_dtype}"
+        raise error(message, spans.get("cache_dtype"), f"use int8 or {dtype} for the cache")
+    if target.int8_cache and not target.supports("int8_cache"):
+        span = spans.get("cache_dtype") or spans.get("ort")
+        raise error(f"the cache cannot be int8: {target.lack('int8_cache')}", span)
     if not target.supports("attention"):
         raise error(
             f"ORT {pin} has no Attention kernel on {provider}",

@@ -25,7 +25,7 @@ from attnc.verification.comparison import Reference, compare, play
 from attnc.verification.inside import EMBEDDING, Inside, projection
 from attnc.verification.results import Departure, Outcome
 from attnc.verification.scenarios import Scenario, Step
-from attnc.verification.tolerances import measured
+from attnc.verification.tolerances import measured, quant_of
 
 # The relative error that rounding alone can give a layer's output.
 _NOISE = {"f32": 3e-5, "f16": 0.015, "bf16": 0.1, "int8": 0.1, "int4": 0.4}
@@ -87,11 +87,11 @@ def locate(
     del driver
     if outcome.runtime == "genai":
         [on_the_driver] = compare({scenario.name: traces}, reference).values()
-        if measured(on_the_driver, contract["quant"]) <= outcome.tolerance:
+        if measured(on_the_driver, quant_of(contract)) <= outcome.tolerance:
             cause = "genai_config.json, or a release of genai that the folder is not for"
             return Departure(scenario.name, None, "genai", None, cause)
 
-    noise = max(_NOISE[contract["dtype"]], _NOISE.get(contract["quant"], 0))
+    noise = max(_NOISE[contract["dtype"]], _NOISE.get(quant_of(contract), 0))
     suspects = [_suspect(row, reference.inside(row.ids, row.media), noise) for row in rows]
     if found := [suspect for suspect in suspects if suspect]:
         where = min(found, key=lambda s: (s.layer, not s.exact, not s.row.step_starts, s.position))
@@ -101,7 +101,7 @@ def locate(
             return Departure(scenario.name, None, "embedding", position, cause)
         return Departure(scenario.name, layer, part, position, cause)
     cause = "the final norm, the head, or a scale or cap on the logits"
-    if contract["quant"] != "none":
+    if quant_of(contract) != "none":
         cause += ", or the quantisation itself"
     return Departure(scenario.name, None, "logits", None, cause)
 

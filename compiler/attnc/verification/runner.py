@@ -23,7 +23,7 @@ from attnc.verification.prompt_ids import Prompt, compare_prompts
 from attnc.verification.prose import prose
 from attnc.verification.results import Departure, Outcome, refusal_note
 from attnc.verification.scenarios import Described, Scenario, Subject, scenarios, subject_of
-from attnc.verification.tolerances import measured, tolerance
+from attnc.verification.tolerances import measured, quant_of, tolerance
 
 LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
 _TOO_SMALL_FOR_THREADS = 32 << 20  # bytes of weights
@@ -93,7 +93,7 @@ def run_scenarios(
             notes.append(refusal_note("loading", refusal))
             unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
         else:
-            if contract["quant"] != "none":
+            if quant_of(contract) != "none":
                 subject = replace(subject, corpus=prose(session))
             in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
             session.shorten(_room(in_genai, contract))
@@ -185,7 +185,7 @@ def _subject(described: Described, settings: Settings) -> Subject:
         windows=(*subject.windows, *settings.windows),
         reserved=subject.reserved | {*settings.reserved},
         long=settings.long,
-        tail=0 if described["contract"]["quant"] == "none" else _QUANTISED_TAIL,
+        tail=0 if quant_of(described["contract"]) == "none" else _QUANTISED_TAIL,
     )
 
 
@@ -215,8 +215,8 @@ def _judged(
             outcome = replace(
                 outcome,
                 positions=len(found.got),
-                error=measured(found, contract["quant"]),
-                tolerance=tolerance(found, contract["dtype"], contract["quant"]),
+                error=measured(found, quant_of(contract)),
+                tolerance=tolerance(found, contract["dtype"], quant_of(contract)),
                 agreement=found.agreement,
             )
         outcomes.append(outcome)

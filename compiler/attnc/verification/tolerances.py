@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from attnc.manifest import Contract
 from attnc.options import DType, Quant
 from attnc.verification.comparison import Comparison
 
@@ -13,6 +14,12 @@ _LARGEST_ERROR: dict[DType, float] = {"f32": 1e-3, "f16": 0.15, "bf16": 1.2}
 _USUAL_LOGIT = 20.0
 _MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5, "int4_small": 0.5}
 DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quantisation
+
+
+def quant_of(contract: Contract) -> Quant:
+    """The weights' quantisation. An int8 cache alone is judged as int8 weights are."""
+    int8_cache = any(state["dtype"] == "int8" for state in contract["states"])
+    return "int8" if int8_cache and contract["quant"] == "none" else contract["quant"]
 
 
 def measured(comparison: Comparison, quant: Quant) -> float:

@@ -9,6 +9,7 @@ from attnc.emission import names
 from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import LinearBuffer, RingBuffer
 from attnc.emission.graph import Shape, Value
+from attnc.emission.int8_cache import rounded
 from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.rope import Rope
 from attnc.emission.sharing import Shared
@@ -17,6 +18,16 @@ from attnc.emission.step import Step
 from attnc.emission.tiles import Tiles
 from attnc.ir.attention import Layer
 from attnc.lowering.schedule import GroupPlan, Kernel
+
+Pair = tuple[Value, ...]  # keys and values, or neither
+
+
+@dataclass(frozen=True)
+class Written:
+    """A layer's fixed buffers. A step of several tokens reads a ring's `tables` in their place."""
+
+    buffers: Pair
+    tables: Pair = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class CacheForm(Shared, ABC):
         self.context = context
         self.step = context.step
         self.dtype = context.step.plan.target.dtype
+        self.stored = context.step.plan.target.cache_dtype
         self.planned = planned
         self.group = planned.group
         self.schedule = planned.schedule
@@ -60,8 +72,11 @@ class CacheForm(Shared, ABC):
 
     def __call__(self, layer: Layer, projections: Projections) -> Value:
         """`attend`, with the layer's sinks in every emitter that it makes."""
-        self._sinks = projections.sinks and Sinks(self.b, self.group, projections.sinks)
+        self.take_sinks(projections)
         return self.attend(layer, projections)
+
+    def take_sinks(self, projections: Projections) -> None:
+        self._sinks = projections.sinks and Sinks(self.b, self.group, projections.sinks)
 
     @abstractmethod
     def attend(self, layer: Layer, projections: Projections) -> Value:
@@ -70,13 +85,17 @@ class CacheForm(Shared, ABC):
     def declare_past(self, layer: Layer, length: str) -> tuple[Value, ...]:
         shape = self._cache_shape(length)
         return tuple(
-            self.b.input(names.past(layer.index, p), self.dtype, shape) for p in names.PARTS
+            self.b.input(names.past(layer.index, p), self.stored, shape) for p in names.PARTS
         )
 
     def declare_present(self, layer: Layer, present: tuple[Value, ...], length: str) -> None:
         for part, value in zip(names.PARTS, present, strict=True):
             name = names.present(layer.index, part)
-            self.b.output(value, name, self.dtype, self._cache_shape(length))
+            self.b.output(value, name, self.stored, self._cache_shape(length))
+
+    def as_stored(self, new: Pair) -> Pair:
+        """A step's keys and values in the cache's type."""
+        return tuple(rounded(self.b, x, self.dtype) for x in new) if self.planned.int8 else new
 
     def split_heads(self, given: Projections) -> tuple[Value, tuple[Value, ...]]:
         """Rotated Q, then rotated K and V if any, as [rows, heads, size, head_dim]."""
@@ -123,3 +142,38 @@ class CacheForm(Shared, ABC):
             return b("Reshape", rows, [-1, heads, 1, head_dim])
         by_token = b("Reshape", rows, self.step.head_shape(heads, head_dim))
         return b("Transpose", by_token, perm=[0, 2, 1, 3])
+
+
+class FixedForm(CacheForm):
+    """A standard form over fixed buffers, in parts that another form can call from a branch."""
+
+    def __init__(self, context: Context, planned: GroupPlan) -> None:
+        super().__init__(context, planned)
+        self.is_ring = planned.update == "ring"
+        self._axis = "ring" if self.is_ring else "capacity"
+        self._written: dict[int, Written] = {}
+
+    def open(self, layer: Layer) -> Written:
+        """What the layer starts from: its own past, or what its lender wrote."""
+        if layer.lender is not None:
+            return self._written[layer.lender]
+        past = self.declare_past(layer, self._axis)
+        if not self._written:
+            self.measure(past[0])
+        return Written(past)
+
+    def close(self, layer: Layer, written: Written) -> None:
+        if layer.lender is None:
+            self.declare_present(layer, written.buffers, self._axis)
+            self._written[layer.index] = written
+
+    def lends_tables(self, layer: Layer) -> bool:
+        return self.is_ring and any(each.lender == layer.index for each in self.planned.layers)
+
+    @abstractmethod
+    def measure(self, buffer: Value) -> None:
+        """Take the sizes of the group's buffers from the first."""
+
+    @abstractmethod
+    def several(self, projections: Projections, before: Written) -> tuple[Value, Written]:
+        """A step of several tokens, in a branch: its result, and what it wrote if anything."""

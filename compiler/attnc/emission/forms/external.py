@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import partial
 
 from attnc.emission.buffers import Buffer, Cache
-from attnc.emission.forms.base import CacheForm, Context, Projections
+from attnc.emission.forms.base import Context, FixedForm, Projections, Written
 from attnc.emission.graph import Element, Value
 from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.kv_read import KVRead
@@ -21,11 +21,10 @@ from attnc.ir.attention import Layer
 from attnc.lowering.schedule import GroupPlan, Kernel
 
 
-class External(CacheForm):
+class External(FixedForm):
     def __init__(self, context: Context, planned: GroupPlan) -> None:
         super().__init__(context, planned)
-        self._buffer: Buffer = context.ring if planned.update == "ring" else context.linear
-        self._caches: dict[int, Cache] = {}
+        self._buffer: Buffer = context.ring if self.is_ring else context.linear
         self._one = OneQuery(self.path, self._decoding(), self._buffer, context.blocks)
         self._tiled_kernels = self.schedule.prefill[:-1]
 
@@ -36,40 +35,53 @@ class External(CacheForm):
     def _decoding(self) -> list[KernelEmitter]:
         return [self.emitter(kernel, single=True) for kernel in self.schedule.decode]
 
-    def attend(self, layer: Layer, projections: Projections) -> Value:
-        query, new = self.split_heads(projections)
-        if layer.lender is None:
-            axis = self._buffer.axis
-            written = self._buffer.write(self.declare_past(layer, axis), new, self.group)
-            self.declare_present(layer, written.present, axis)
-            self._caches[layer.index] = written
-        cache = self._caches[layer.index if layer.lender is None else layer.lender]
+    def measure(self, buffer: Value) -> None:
+        self._buffer.resemble(buffer)
 
+    def attend(self, layer: Layer, projections: Projections) -> Value:
+        query, cache = self._write(projections, self.open(layer))
+        self.close(layer, Written(cache.present, cache.ordered))
         if projections.last_only:
-            return first_case(
-                self.b, self._one.cases(self._decoding(), query, cache.present, None, self.as_rows)
-            )
+            return self._last(query, cache)
         if self.schedule.dispatch == "select":
             return self._both_ways(query, cache)
-        cases: list[Case] = []
+        cases = self._prefill_cases(query, cache)
         if self.schedule.dispatch == "branch":
-            cases += self._one.cases(
-                self._decoding(), query, cache.present, self.step.is_single(), self.as_rows
-            )
-        for kernel in self._tiled_kernels:
-            cases.append(
-                (self._is_long(kernel), kernel.name, partial(self._tiled, kernel, query, cache))
-            )
-        if not cases:
+            single, kernels = self.step.is_single(), self._decoding()
+            cases[:0] = self._one.cases(kernels, query, cache.present, single, self.as_rows)
+        if len(cases) == 1:
             return self.finish(layer, self._several(query, cache))
-        cases.append(
-            (
-                None,
-                self._whole.kernel.name,
-                lambda: self.as_rows(self._several(query, cache).result),
-            )
-        )
         return first_case(self.b, cases)
+
+    def several(self, projections: Projections, before: Written) -> tuple[Value, Written]:
+        query, cache = self._write(projections, before)
+        written = Written(cache.present, cache.ordered)
+        if cache.present == before.buffers:
+            written = Written(())
+        if projections.last_only:
+            return self._last(query, cache), written
+        return first_case(self.b, self._prefill_cases(query, cache)), written
+
+    def _write(self, projections: Projections, before: Written) -> tuple[Value, Cache]:
+        """The rotated query, and the cache that it reads."""
+        query, new = self.split_heads(projections)
+        if not new:
+            return query, Cache(before.buffers, before.tables or before.buffers)
+        return query, self._buffer.write(before.buffers, self.as_stored(new), self.group)
+
+    def _last(self, query: Value, cache: Cache) -> Value:
+        cases = self._one.cases(self._decoding(), query, cache.present, None, self.as_rows)
+        return first_case(self.b, cases)
+
+    def _prefill_cases(self, query: Value, cache: Cache) -> list[Case]:
+        def whole() -> Value:
+            return self.as_rows(self._several(query, cache).result)
+
+        cases: list[Case] = [
+            (self._is_long(kernel), kernel.name, partial(self._tiled, kernel, query, cache))
+            for kernel in self._tiled_kernels
+        ]
+        return [*cases, (None, self._whole.kernel.name, whole)]
 
     def _several(self, query: Value, cache: Cache) -> Attended:
         return self._step_reading().attend(self._whole, query, cache.ordered)

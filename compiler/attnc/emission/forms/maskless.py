@@ -18,7 +18,9 @@ class Maskless(CacheForm):
         (kernel,) = self.schedule.decode if single else self.schedule.prefill
         query, new = self.split_heads(projections)
         if layer.lender is None:
-            cache = buffer.write(self.declare_past(layer, buffer.axis), new, self.group).present
+            past = self.declare_past(layer, buffer.axis)
+            buffer.resemble(past[0])
+            cache = buffer.write(past, self.as_stored(new), self.group).present
             self.declare_present(layer, cache, buffer.axis)
             if kernel.keys == "sliced":
                 cache = tuple(b("Slice", part, [0], buffer.furthest_end(), [2]) for part in cache)

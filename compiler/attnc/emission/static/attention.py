@@ -10,49 +10,35 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from attnc.emission.forms.base import CacheForm, Context, Projections
+from attnc.emission.forms.base import FixedForm, Pair, Projections, Written
 from attnc.emission.graph import Value
 from attnc.emission.kernel import Attended, KernelEmitter
 from attnc.emission.sharing import first_case, nothing
 from attnc.emission.static.views import Views
 from attnc.emission.step import Step
 from attnc.ir.attention import Layer
-from attnc.lowering.schedule import GroupPlan, Kernel
-
-Pair = tuple[Value, ...]  # keys and values, or neither
+from attnc.lowering.schedule import Kernel
 
 
-class StaticAttention(CacheForm):
+class StaticAttention(FixedForm):
     """Q, K and V arrive token by token, as [rows, size, heads * head_dim]."""
 
     views: Views
 
-    def __init__(self, context: Context, planned: GroupPlan) -> None:
-        super().__init__(context, planned)
-        self._is_ring = planned.update == "ring"
-        self._axis = "ring" if self._is_ring else "capacity"
-        # Of each layer that owns a cache: the buffers, and a ring's tables of rows.
-        self._written: dict[int, tuple[Pair, Pair]] = {}
+    def measure(self, buffer: Value) -> None:
+        self.views = Views(self.path, self.step, self.planned, buffer)
 
     def attend(self, layer: Layer, projections: Projections) -> Value:
         b, (query, new) = self.b, self._rotated(projections)
-        if layer.lender is not None:
-            cache, tables = self._written[layer.lender]
-        else:
-            cache, tables = self.declare_past(layer, self._axis), ()
-            if not self._written:
-                self.views = Views(self.path, self.step, self.planned, cache[0])
-        lends = self._is_ring and any(each.lender == layer.index for each in self.planned.layers)
+        before, lends = self.open(layer), self.lends_tables(layer)
 
         def one_token() -> list[Value]:
-            result, present = self.decode(layer, query, new, cache)
-            return [result, *present, *(nothing(b, self.dtype) for _ in present if lends)]
+            result, present = self.decode(layer, query, new, before.buffers)
+            return [result, *present, *(nothing(b, self.stored) for _ in present if lends)]
 
         def several() -> list[Value]:
-            step = self.step.in_branch()
-            present, own = self._write_several(step, new, cache)
-            result = self._prefill(step, query, present or cache, own or tables)
-            return [result, *present, *(own if lends else ())]
+            result, written = self._several(query, new, before)
+            return [result, *written.buffers, *(written.tables if lends else ())]
 
         if self.schedule.dispatch == "branch":
             then, otherwise = b.body("decode", one_token), b.body("prefill", several)
@@ -65,12 +51,21 @@ class StaticAttention(CacheForm):
             )
             attended, present, own = Attended(result), tuple(rest[:2]), tuple(rest[2:])
         else:
-            present, own = self._write_several(self.step, new, cache)
-            attended = self._without_branches(query, present or cache, own or tables)
-        if present:
-            self.declare_present(layer, present, self._axis)
-            self._written[layer.index] = present, own
+            present, own = self._write_several(self.step, new, before.buffers)
+            attended = self._without_branches(
+                query, present or before.buffers, own or before.tables
+            )
+        self.close(layer, Written(present, own))
         return self.finish(layer, attended)
+
+    def several(self, projections: Projections, before: Written) -> tuple[Value, Written]:
+        return self._several(*self._rotated(projections), before)
+
+    def _several(self, query: Value, new: Pair, before: Written) -> tuple[Value, Written]:
+        step = self.step.in_branch()
+        present, own = self._write_several(step, new, before.buffers)
+        result = self._prefill(step, query, present or before.buffers, own or before.tables)
+        return result, Written(present, own)
 
     def decode(self, layer: Layer, query: Value, new: Pair, cache: Pair) -> tuple[Value, Pair]:
         """The result of a step of one token, and the buffers if it has written them."""
@@ -106,7 +101,7 @@ class StaticAttention(CacheForm):
         """The written buffers and, for a ring, tables of its old rows and the new ones."""
         b, present, tables = self.b, [], []
         for old, rows in zip(cache, new, strict=False):
-            if not self._is_ring:
+            if not self.is_ring:
                 present.append(b("TensorScatter", old, self._by_head(rows), step.start, axis=2))
                 continue
             before = self._flat(old)
@@ -161,7 +156,7 @@ class StaticAttention(CacheForm):
         if not (given.key and given.value):
             return query, ()
         key = by_token(given.key, group.kv_heads)
-        return query, (key, by_token(given.value, group.kv_heads, rotate=False))
+        return query, self.as_stored((key, by_token(given.value, group.kv_heads, rotate=False)))
 
     def _one_by_head(self, x: Value) -> Value:
         return self.b("Reshape", x, [0, -1, 1, self.group.head_dim])

@@ -12,7 +12,7 @@ import numpy as np
 from attnc.emission.graph import ONNX_TYPE
 from attnc.emission.single_node import Array, NodeCase
 from attnc.options import DType
-from attnc.runtime.probing import oracle
+from attnc.runtime.probing import contrib, oracle
 from attnc.runtime.probing.experts import experts_case
 
 _NUMPY: Mapping[DType, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -25,20 +25,20 @@ class Cases:
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
-        self._random = np.random.default_rng(0)
+        self.random = np.random.default_rng(0)
 
     def typed(self, array: Any) -> Array:
         return np.asarray(array).astype(_NUMPY[self.dtype])
 
     def normal(self, *shape: int, spread: float = 1.0) -> Array:
-        return self.typed(self._random.normal(0, spread, shape))
+        return self.typed(self.random.normal(0, spread, shape))
 
     def case(self, op: str, inputs: list[Any], outputs: list[Any], **fields: Any) -> NodeCase:
         tolerance = _TOLERANCE[self.dtype]
         return NodeCase(op, inputs, outputs, rtol=tolerance, atol=tolerance, **fields)
 
     def mask(self, heads: int = 1, keys: int = _KEYS, *, empty_row: bool = False) -> Array:
-        visible = self._random.random((2, heads, 3, keys)) < 0.5
+        visible = self.random.random((2, heads, 3, keys)) < 0.5
         visible[..., 0] = True
         visible[:, :, 1] &= not empty_row
         return visible
@@ -114,7 +114,7 @@ class Cases:
 
     def quantised(self, op: str, bits: int) -> NodeCase:
         """Eight rows of two blocks of 32, with the zero point left at its default."""
-        levels = self._random.integers(0, 2**bits, (8, 2, 32)).astype(np.uint8)
+        levels = self.random.integers(0, 2**bits, (8, 2, 32)).astype(np.uint8)
         scales = self.normal(8, 2, spread=2.0**-bits / 4)
         rows = ((levels - 2.0 ** (bits - 1)) * scales.astype(np.float64)[..., None]).reshape(8, 64)
         packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
@@ -132,7 +132,7 @@ class Cases:
 
     def experts(self, activation: str, bits: int | None = None, active: int = 2) -> NodeCase:
         tolerance = max(_TOLERANCE[self.dtype], 0.05 if bits else 0)  # QMoE may round its input
-        case = experts_case(self._random, self.typed, activation, bits, active)
+        case = experts_case(self.random, self.typed, activation, bits, active)
         return replace(case, rtol=tolerance, atol=tolerance)
 
     def moving(self) -> list[NodeCase]:
@@ -217,6 +217,10 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_shared_kv": lambda c: [c.gqa(borrow=True)],
     "gqa_padded_steps": lambda c: [c.gqa_padded()],
     "gqa_large_head": lambda c: [c.gqa(width=512)],
+    "gqa_read_only": lambda c: [contrib.read_only(c.gqa(borrow=True, bias=True))],
+    "gqa_int8": lambda c: [contrib.gqa_int8(c.random, c.typed, c.gqa())],
+    "int8_cache": lambda c: contrib.int8_cache(c.typed, c.scatter("circular", [6, 23])),
+    "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
     "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],
     "qmoe": lambda c: [c.experts("swiglu", 4, active=1), c.experts("swiglu", 8)],

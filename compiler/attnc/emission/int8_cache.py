@@ -1,0 +1,49 @@
+"""An int8 cache: the scales around attention, and the rounding on the way in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attnc.emission.graph import Builder, Value
+from attnc.ir.attention import Layer
+from attnc.lowering.plan import Plan
+from attnc.options import DType
+
+_Heads = Sequence[Sequence[float]]
+
+
+class Scaling:
+    """One layer's factors. They are ones in a plan with no scales, as for `--no-weights`."""
+
+    def __init__(self, b: Builder, plan: Plan, layer: Layer) -> None:
+        group = layer.group
+        self._b, self._dtype = b, plan.target.dtype
+        self._sharing = group.heads // group.kv_heads
+        ones = [[1.0] * group.head_dim] * group.kv_heads
+        owner = layer.index if layer.lender is None else layer.lender
+        self._key, self._value = plan.cache_scales.get(owner, (ones, ones))
+
+    def inputs(
+        self, query: Value, key: Value | None, value: Value | None, packed: bool
+    ) -> tuple[Value, Value | None, Value | None]:
+        """With `packed`, Q holds all three."""
+        of_query = self._by_query_head(self._key)
+        of_key, of_value = ([1 / x for head in s for x in head] for s in (self._key, self._value))
+        query = self._times(query, of_query + of_key + of_value if packed else of_query)
+        return query, key and self._times(key, of_key), value and self._times(value, of_value)
+
+    def result(self, rows: Value) -> Value:
+        return self._times(rows, self._by_query_head(self._value))
+
+    def _by_query_head(self, scales: _Heads) -> list[float]:
+        return [x for head in scales for x in [*head] * self._sharing]
+
+    def _times(self, rows: Value, factors: list[float]) -> Value:
+        return self._b("Mul", rows, self._b.const(factors, self._dtype), name="cache_scales")
+
+
+def rounded(b: Builder, rows: Value, dtype: DType) -> Value:
+    """Scaled keys or values as int8, saturating. No provider quantises from bf16."""
+    if dtype == "bf16":
+        rows, dtype = b.cast(rows, "f32"), "f32"
+    return b("QuantizeLinear", rows, b.const(1.0, dtype), b.const(0, "int8"))
