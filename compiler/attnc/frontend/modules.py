@@ -68,7 +68,8 @@ def read_files(path: Path, in_stdlib: bool = False) -> tuple[File, ...]:
     return tuple(reader.files.values())
 
 
-def stdlib_modules() -> dict[str, Path]:
+@cache
+def stdlib_modules() -> Mapping[str, Path]:
     return {f"std.{path.stem}": path for path in sorted(STDLIB.glob("*.kv"))}
 
 
