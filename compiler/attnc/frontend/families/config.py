@@ -38,9 +38,14 @@ class Reading:
     weights: str
     revision: str | None
     ignore: frozenset[str]
+    adapter: Mapping[str, str | None] = field(default_factory=dict)  # its fields of `model`
     read: set[tuple[str, ...]] = field(default_factory=set)
     opened: set[tuple[str, ...]] = field(default_factory=set)
     warnings: list[Diagnostic] = field(default_factory=list)
+
+    @property
+    def origin(self) -> dict[str, str | None]:
+        return {"weights": self.weights, "revision": self.revision, **self.adapter}
 
     def unread(
         self, data: Mapping[str, Any], at: tuple[str, ...] = ()
@@ -82,7 +87,7 @@ class Config:
 
     def origin(self) -> dict[str, str]:
         """The `model` block's fields that point at the checkpoint, as code."""
-        fields = {"weights": self._reading.weights, "revision": self._reading.revision}
+        fields = self._reading.origin
         return {name: json.dumps(text, ensure_ascii=False) for name, text in fields.items() if text}
 
     def top(self) -> Config:

@@ -54,13 +54,14 @@ def draft(
     family: Path | None = None,
     folder: Path = Path(),
     ignore: Iterable[str] = (),
+    adapter: Mapping[str, str | None] | None = None,
 ) -> Draft:
     """The spec for the config in `file`. Every key is read, known to be harmless, or reported.
 
     `folder` is where the spec will be, from which it imports a user's `family`.
     """
     data = read_json(file)
-    reading = Reading(data, weights, revision, frozenset(ignore))
+    reading = Reading(data, weights, revision, frozenset(ignore), adapter or {})
     config = Config(data, reading)
     with _while_reading(file):
         if template:
@@ -71,8 +72,9 @@ def draft(
         else:
             reader = Reader(family_files(family or _stdlib_family(data)))
             found = reader.describe(_function(data, reader.files[-1]), config)
-            origin = {"weights": weights, "revision": revision}
-            fields = {name: Given(value, found.model.span) for name, value in origin.items()}
+            fields = {
+                name: Given(value, found.model.span) for name, value in reading.origin.items()
+            }
             source = reader.writer.spec(
                 found.title, {**fields, **found.fields}, lambda home: _module(home, folder)
             )
