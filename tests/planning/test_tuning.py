@@ -124,4 +124,5 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         contrib = name.startswith(("gqa_", "skip_"))
         provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
         assert graph(provider, (name,), contrib) != graph(provider, (), contrib), name
-    assert "off ring: switched off" in str(attnc.explain(specs["cpu"], without=["ring"]))
+    told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
+    assert "off ring: switched off" in str(told)

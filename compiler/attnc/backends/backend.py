@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from attnc.backends.kernels import Call, GqaUse, Prediction
+from attnc.backends.memory import Operation
 from attnc.options import Provider
 from attnc.targets.target import Target
 
@@ -51,7 +52,7 @@ class Backend:
 
     # Entries of `session_options` in genai's config.
     session_options: Mapping[str, Any]
-    # Provider options that keep f32 arithmetic in full precision, for checking results.
+    # Provider options that keep f32 arithmetic in full precision.
     exact_options: Mapping[str, str]
     # The lowering rules, by name, in the order in which they apply.
     rules: tuple[str, ...]
@@ -62,13 +63,19 @@ class Backend:
     predict_gqa: Callable[[Target, Call], Prediction]
     # Why standard operators would serve that use better than GroupQueryAttention, if they would.
     against_gqa: Callable[[Target, GqaUse], Iterable[str]]
+    # The bytes that a node's kernel allocates for itself on a separate device.
+    scratch: Callable[[Target, Operation], int]
     # What a graph cannot detect here, given whether it has fixed buffers.
     limits: Callable[[Target, bool], Iterable[str]]
 
     def genai_options(self, *, capture: bool) -> dict[str, Any]:
         """`session_options`, with the provider itself unless it is the one that genai assumes."""
         own = {self.capture_option: "1"} if capture and self.capture_option else {}
-        provider = {"provider_options": [{self.provider: own}]} if self.separate_device else {}
+        provider = (
+            {"provider_options": [{self.provider: {**own, **self.exact_options}}]}
+            if self.separate_device
+            else {}
+        )
         return {**provider, **self.session_options}
 
     def aligned(self, keys: int) -> int:

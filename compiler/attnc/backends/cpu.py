@@ -71,5 +71,6 @@ CPU = Backend(
     predict=lambda target, call: _ONE_KERNEL,
     predict_gqa=lambda target, call: _ONE_KERNEL,
     against_gqa=_against_gqa,
+    scratch=lambda target, operation: 0,
     limits=lambda target, fixed: (),
 )

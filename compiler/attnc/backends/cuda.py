@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from attnc.backends.backend import Backend, Preference
 from attnc.backends.cuda_kernels import against_gqa, predict, predict_gqa
+from attnc.backends.cuda_memory import scratch
 from attnc.backends.kernels import FLASH, Call
 from attnc.targets.target import Target
 
@@ -53,7 +54,8 @@ CUDA = Backend(
     gqa_counts_pads_with_bias=False,
     gqa_counting_slows_decode=True,  # it rules out XQA
     gqa_int8_prefill=True,
-    session_options={},
+    # In ORT's arena, which grows by doubling, the weights would reserve up to twice their size.
+    session_options={"session.use_device_allocator_for_initializers": "1"},
     exact_options={"use_tf32": "0"},
     rules=(
         "fused_projections",
@@ -74,5 +76,6 @@ CUDA = Backend(
     predict=predict,
     predict_gqa=predict_gqa,
     against_gqa=against_gqa,
+    scratch=scratch,
     limits=_limits,
 )

@@ -36,19 +36,19 @@ def predict(target: Target, call: Call) -> Prediction:
         return Prediction(UNFUSED if no_efficient else EFFICIENT, reasons)
     one_query_in_place = call.single_query and call.nonpad and not call.past
     if one_query_in_place and not call.softcap and target.supports("cudnn_decode"):
-        return Prediction(CUDNN, "one query and no bias; Flash on GPUs before SM 90")
-    return Prediction(FLASH, f"no bias, {target.dtype}, and head_dim is {call.head_dim}")
+        return Prediction(CUDNN, "one query and no mask; Flash on GPUs before SM 90")
+    return Prediction(FLASH, f"no mask, {target.dtype}, and head_dim is {call.head_dim}")
 
 
 def predict_gqa(target: Target, call: Call) -> Prediction:
     """The kernel for a contrib GroupQueryAttention node. `call.mask` is its bias."""
     if call.mask:
-        return Prediction(UNFUSED, "a bias is present")
+        return Prediction(UNFUSED, "it is given a mask")
     if call.single_query and _reaches_xqa(target, call):
-        return Prediction(XQA, "one query, no bias and no softcap")
+        return Prediction(XQA, "one query, no mask and no softcap")
     if call.head_dim > WIDEST_FLASH_HEAD:
         return Prediction(EFFICIENT, f"head_dim is {call.head_dim}")
-    return Prediction(FLASH, "no bias; later releases may prefer cuDNN from SM 90")
+    return Prediction(FLASH, "no mask; later releases may prefer cuDNN from SM 90")
 
 
 def against_gqa(target: Target, use: GqaUse) -> Iterator[str]:
@@ -76,7 +76,7 @@ def _reaches_xqa(target: Target, call: Call) -> bool:
 
 def _against_flash(target: Target, call: Call) -> list[str]:
     reasons = {
-        "a bias is present": call.mask,
+        "it is given a mask": call.mask,
         f"head_dim is {call.head_dim}": call.head_dim > WIDEST_FLASH_HEAD,
         "head_dim is not a multiple of 8": call.head_dim % 8 != 0,
         "the dtype is f32": target.dtype == "f32",

@@ -13,14 +13,21 @@ from attnc.options import Options
 def explain(
     spec: Annotated[str, typer.Argument(help="A .kv file, or the name of a ready spec.")],
     options: Options,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Add the GPU memory that a step of N tokens needs."),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Add each optimisation, and why other forms lost.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Show the plan and its reasons: forms, cache bytes, kernels and a picture of each mask.
+    """Show the plan: forms, kernels, memory, what will not work, and a picture of each mask.
 
-    Example: attnc explain model.kv --target cuda --capacity 32k
+    Example: attnc explain model.kv --target cuda --capacity 32k --step 8k
     """
     from attnc.commands.plan import explain
 
-    explanation = explain(find_spec(spec), **options)
+    explanation = explain(find_spec(spec), step=step, verbose=verbose, **options)
     show(explanation.warnings)
     print(json.dumps(explanation.data, indent=2) if as_json else explanation)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any, Unpack
 
 from attnc.emission import report
+from attnc.emission.explanation import explanation
+from attnc.emission.footprint import Footprint, footprint
 from attnc.frontend.load import load
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
-from attnc.options import Options, StrPath, check_names
+from attnc.options import Options, StrPath, check_names, token_count
 
 
 def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
@@ -19,23 +22,37 @@ def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
 class Explanation:
     """A plan and its reasons. `str()` gives the text that `attnc explain` prints."""
 
-    def __init__(self, planned: Plan) -> None:
-        self._plan = planned
+    def __init__(self, planned: Plan, step: int | None = None, verbose: bool = False) -> None:
+        self._plan, self._verbose = planned, verbose
+        self._stepped = footprint(planned, step) if step else None
         self.warnings = planned.warnings
 
     @property
     def data(self) -> dict[str, Any]:
         """What `attnc explain --json` prints. Later releases may add keys."""
-        return report.as_data(self._plan)
+        return report.as_data(self._plan) | {"memory": asdict(self._memory())}
 
     def __str__(self) -> str:
-        return report.explanation(self._plan)
+        return explanation(self._plan, self._memory(), verbose=self._verbose)
+
+    def _memory(self) -> Footprint:
+        return self._stepped or footprint(self._plan, None)
 
 
-def explain(spec: StrPath, **options: Unpack[Options]) -> Explanation:
+def explain(
+    spec: StrPath,
+    *,
+    step: int | str | None = None,
+    verbose: bool = False,
+    **options: Unpack[Options],
+) -> Explanation:
     """Plan a spec: forms, cache bytes, expected kernels, optimisations, and why.
+
+    For a GPU, `step` adds the peak memory of a step of that many tokens. `verbose` adds every
+    optimisation to the text.
 
     >>> explain("model.kv", ort="1.23").data["groups"][0]["form"]
     'internal'
     """
-    return Explanation(plan(spec, **options))
+    length = None if step is None else token_count("step", step)
+    return Explanation(plan(spec, **options), length, verbose)

@@ -25,6 +25,12 @@ ONNX_TYPE: dict[Element, int] = {
     "f16": 10,
     "bf16": 16,
 }
+ELEMENTS = {number: element for element, number in ONNX_TYPE.items()}
+
+
+def element_bytes(element: str) -> int:
+    bits = "".join(filter(str.isdigit, element))
+    return int(bits or 8) // 8
 
 
 @dataclass(eq=False)

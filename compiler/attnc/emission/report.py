@@ -1,4 +1,4 @@
-"""A plan as data, as a short summary, and as the full text of `explain`."""
+"""A plan as data and as a short summary."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from attnc.ir.picture import picture
 from attnc.lowering.plan import Decision, GroupPlan, Plan
 from attnc.planning.decisions import NOT_CONTRIB
 
@@ -44,28 +43,18 @@ def as_data(plan: Plan) -> dict[str, Any]:
 
 
 def summary(plan: Plan) -> str:
-    lines = _heading(plan)
+    lines = [heading(plan)]
     width = max((len(planned.group.name) for planned in plan.groups), default=0)
     for planned in plan.groups:
         lines.append(
-            f"  {planned.group.name:<{width}}  {_count(len(planned.layers), 'layer')}, "
-            f"{planned.form}, {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
+            f"  {planned.group.name:<{width}}  {counted(len(planned.layers), 'layer')}, "
+            f"{planned.form}, {buffer(planned)}, {size(plan.cache_bytes(planned))}"
         )
         if plan.backend.separate_device:
             kernels = (f"{phase} {p.kernel}" for phase, p in planned.kernels.items())
             lines.append(f"  {'':<{width}}  predicted: {', '.join(kernels)}")
-        lines += [f"  {'':<{width}}  {text}" for text in _workarounds(planned)]
+        lines += [f"  {'':<{width}}  {text}" for text in workarounds(planned)]
     return "\n".join([*lines, *_totals(plan)])
-
-
-def explanation(plan: Plan) -> str:
-    lines = [*_heading(plan), *_totals(plan), *_decisions(plan.decisions)]
-    lines += [f"  no {need}: {why}" for need, why in plan.abilities.items() if why]
-    for name, on in plan.spec.features.items():
-        lines.append(f"  feature {name}: {'on' if on else 'off'}")
-    for planned in plan.groups:
-        lines += ["", *_explain_group(plan, planned)]
-    return "\n".join([*lines, "", "known limits", *(f"  - {limit}" for limit in plan.limits)])
 
 
 def size(count: int) -> str:
@@ -100,15 +89,15 @@ def _decision_data(decisions: Iterable[Decision]) -> dict[str, Any]:
     return {d.name: {"on": d.on, "reason": d.reason} for d in decisions}
 
 
-def _heading(plan: Plan) -> list[str]:
+def heading(plan: Plan) -> str:
     target = plan.target
     precision = target.dtype if target.quant == "none" else f"{target.dtype} with {target.quant}"
     precision += ", an int8 cache" if target.int8_cache else ""
     driver = f"genai {target.genai}" if plan.io == "genai" else "explicit inputs"
-    return [
+    return (
         f"{plan.spec.path.name}, target {target.name}: {target.provider}, {precision}, "
         f"ORT {target.ort}, opset {target.opset}, {driver}"
-    ]
+    )
 
 
 def _totals(plan: Plan) -> Iterator[str]:
@@ -117,6 +106,11 @@ def _totals(plan: Plan) -> Iterator[str]:
     saving = f" ({size(full)} with full-length buffers)" if cache < full else ""
     yield f"  cache: {size(cache)} for each sequence of {plan.capacity} tokens{saving}"
     yield f"  weights: {size(plan.storage.bytes)}"
+    yield from contrib(plan)
+    yield "  " + ", ".join(f"{n}: {'no' if why else 'yes'}" for n, why in plan.abilities.items())
+
+
+def contrib(plan: Plan) -> Iterator[str]:
     operators = {
         "gqa": "GroupQueryAttention",
         "skip_norm": "SkipSimplifiedLayerNormalization",
@@ -125,38 +119,14 @@ def _totals(plan: Plan) -> Iterator[str]:
         "qmoe": "QMoE",
         "gather_quantized": "GatherBlockQuantized",
     }
-    if contrib := [op for name, op in operators.items() if name in plan.relies_on]:
-        yield f"  contrib operators: {', '.join(contrib)}"
+    if used := [op for name, op in operators.items() if name in plan.relies_on]:
+        yield f"  contrib operators: {', '.join(used)}"
     decisions = (*(d for planned in plan.groups for d in planned.decisions), *plan.decisions)
     if forgone := dict.fromkeys(d.name for d in decisions if d.reason == NOT_CONTRIB):
         yield f"  --contrib would be faster here, with {', '.join(forgone)}"
-    yield "  " + ", ".join(f"{n}: {'no' if why else 'yes'}" for n, why in plan.abilities.items())
 
 
-def _explain_group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
-    group, facts = planned.group, planned.facts
-    yield (
-        f"attention {group.name}: {_count(group.heads, 'head')} over "
-        f"{_count(group.kv_heads, 'KV head')} of {group.head_dim}"
-    )
-    yield f"  layers: {ranges([layer.index for layer in planned.layers])}"
-    if borrowers := [layer.index for layer in planned.layers if layer.lender is not None]:
-        yield f"  borrowing a cache: {ranges(borrowers)}"
-    yield f"  form: {planned.form} ({planned.reason})"
-    yield from (f"    not {form}: {why}" for form, why in planned.rejected.items())
-    yield f"  cache: {_buffer(planned)}, {size(plan.cache_bytes(planned))}"
-    for phase, expected in planned.kernels.items():
-        label = "predicted " if plan.backend.separate_device else ""
-        yield f"  {label}{phase} kernel: {expected.kernel} ({expected.reason})"
-    yield from (f"  {text}" for text in _workarounds(planned))
-    yield from _decisions(planned.decisions)
-    kind = "causal" if facts.causal else f"reaches back {_count(facts.reach, 'key')}"
-    ahead = ", looks ahead inside blocks" if facts.looks_ahead else ""
-    yield f"  mask: {kind}{ahead}{', with a bias' if group.bias else ''}"
-    yield from (f"    {line}" for line in picture(group.mask, facts.reach, plan.capacity))
-
-
-def _workarounds(planned: GroupPlan) -> Iterator[str]:
+def workarounds(planned: GroupPlan) -> Iterator[str]:
     for workaround in planned.workarounds:
         until = (
             f"until ORT {workaround.retired_in}" if workaround.retired_in else "on every release"
@@ -164,17 +134,13 @@ def _workarounds(planned: GroupPlan) -> Iterator[str]:
         yield f"workaround for `{workaround.capability}`, {until}: {workaround.description}"
 
 
-def _decisions(decisions: Iterable[Decision]) -> Iterator[str]:
-    return (f"  {'on ' if d.on else 'off'} {d.name}: {d.reason}" for d in decisions)
-
-
-def _buffer(planned: GroupPlan) -> str:
+def buffer(planned: GroupPlan) -> str:
     if planned.form == "internal":
         return f"grows to {planned.slots} slots"
     return f"{'ring of ' if planned.uses('ring') else ''}{planned.slots} slots"
 
 
-def _count(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 

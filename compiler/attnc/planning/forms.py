@@ -126,7 +126,7 @@ def _inexpressible(
         return "scores", _SCORES_NEED_A_MASK
     if form == "maskless" and not facts.causal:
         shown = facts.difference or "it is too intricate to prove equal to `causal`"
-        return "mask", f"the mask is not causal: {shown}"
+        return "mask", f"the mask is more than plain `causal`: {shown}"
     if form == "maskless" and group.bias:
         return "bias", "the group has a bias"
     if form == "maskless" and group.softcap and request.has_sinks(group):
