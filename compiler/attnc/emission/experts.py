@@ -115,7 +115,7 @@ def _operands(
     weights: Weights, stored: StoredExperts, matrix: Stored, bias: Dense | None, element: Element
 ) -> list[Value | None]:
     """One projection's inputs to the fused operator."""
-    added = bias and weights.stack(bias.blob, stored, element)
+    added = weights.stack(bias.blob, stored, element) if bias else None
     if isinstance(matrix, Dense):
         return [weights.stack(matrix.blob, stored, element), added]
     return [weights.stack(matrix.codes, stored), weights.stack(matrix.scales, stored), added]

@@ -29,7 +29,7 @@ def mixed(
         return product + stacks[bias][expert] if bias else product
 
     chosen, result = among_largest(scores, op.active), np.zeros_like(x)
-    for expert in np.flatnonzero(chosen.any(axis=0)):
+    for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
         tokens = chosen[:, expert]
         weight = weights[tokens, expert, None]
         before, after = (weight, 1) if op.weighs_input else (1, weight)

@@ -140,7 +140,7 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
 def _mxfp4_noise(random: np.random.Generator, stack: Stack) -> Array:
     """The spread of any other matrix, to the nearest power of two."""
     scale = 2.0 ** -round(math.log2(mxfp4.VALUES.std() * math.sqrt(stack.inputs)))
-    return (random.choice(mxfp4.VALUES, stack.weight.shape) * scale).astype(np.float32)
+    return np.asarray(random.choice(mxfp4.VALUES, stack.weight.shape) * scale, np.float32)
 
 
 def _noise(random: np.random.Generator, weight: Weight, on_grid: bool) -> Array:
