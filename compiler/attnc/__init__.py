@@ -101,7 +101,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'attnc' has no attribute {name!r}")
-    return getattr(import_module(f"attnc.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"attnc.{_HOMES[name]}"), name)
+    if not isinstance(value, type):
+        value = import_module("attnc.commands.typechecks").checked(value)
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

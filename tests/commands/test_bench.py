@@ -39,6 +39,14 @@ def test_a_spec_races_every_form_that_it_allows(capsys):
     assert found["auto", 40]["cache"] == found["auto", 12]["cache"] < token * 40
 
 
+def test_a_prompt_holds_the_whole_prefix():
+    folder = built("llama", ("mask = causal", "mask = causal or prefix(140)"), capacity=256)
+    once = {"repeats": 1, "tokens": 2}
+    assert "`--lengths` of 140" in refusal(attnc.bench, folder, lengths=[128, 200], **once)
+    [measurement] = attnc.bench(folder, memory="turn", **once).measurements
+    assert measurement.length >= 140
+
+
 def test_models_take_turns_on_the_same_tokens(monkeypatch, tmp_path):
     steps, step = [], GenaiSession.step
 

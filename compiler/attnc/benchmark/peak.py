@@ -45,8 +45,12 @@ def _work(folder: str, tokens: list[list[int]], arrival: Arrival, settings: dict
     session = GenaiSession(folder, **settings)
     rows = np.array(tokens)
     first = min(_FIRST_TURN, rows.shape[1] - 2) if arrival == "turn" else 0
-    if first:
+    if first and session.contract:  # a prefix must arrive in one step
+        first = max(first, session.contract["prefix"])
+    if 0 < first < rows.shape[1] - 1:
         session.step(rows[:, :first].tolist())
+    else:
+        first = 0
     media = {}
     entry = session.contract["media"] if session.contract else None
     if arrival == "image" and entry:

@@ -59,7 +59,8 @@ def token_rows(sessions: Sequence[GenaiSession], batch: int, length: int) -> Arr
 
 def warm_up(sessions: Mapping[str, GenaiSession], rows: Array, length: int) -> None:
     """A model's first steps fault its weights in and grow its arena."""
-    length = min(length, 128)
+    prefixes = (session.contract["prefix"] for session in sessions.values() if session.contract)
+    length = max([min(length, 128), *prefixes])
     run_once(sessions, rows[:, : length + 2], length, {name: Laps() for name in sessions})
 
 

@@ -17,7 +17,7 @@ from attnc.ir.attention import Group, Rotation
 from attnc.ir.experts import Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Activation, Constant, Norm
-from attnc.ir.proofs import analyse
+from attnc.ir.proofs import Budget, analyse
 from attnc.ir.runs import Rotate
 
 _HINT = "`attnc init` writes the spec of that config, and `attnc verify` tells which is right"
@@ -52,22 +52,23 @@ def _doubt(refusal: Diagnostic, note: str) -> Diagnostic:
 
 
 def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str, Span | None]]:
+    budget = Budget()
     pairs = zip(ours.attending, theirs.attending, strict=False)  # the tensors tell a wrong count
     firsts = {(mine.group, other.group): mine.index for mine, other in reversed([*pairs])}
     for (mine, other), index in sorted(firsts.items(), key=lambda item: item[1]):
-        stated, expected = _fields(mine, capacity), _fields(other, capacity)
+        stated, expected = _fields(mine, capacity, budget), _fields(other, capacity, budget)
         for name in stated:
             if not _close(stated[name], expected[name]):
                 yield f"layer {index}'s `{name}` differs from", mine.at(name)
 
 
-def _fields(group: Group, capacity: int) -> dict[str, Numbers]:
+def _fields(group: Group, capacity: int, budget: Budget) -> dict[str, Numbers]:
     return {
         "heads": (group.heads,),
         "scale": (group.scale,),
         "softcap": (group.softcap or 0,),
         "rope": _rope(group.rope or Rotation(())),
-        "mask": (analyse(group.mask, group.heads, capacity).reach,),
+        "mask": (analyse(group.mask, group.heads, capacity, budget=budget).reach,),
     }
 
 

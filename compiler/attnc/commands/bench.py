@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
+from attnc import manifest
 from attnc.benchmark import race
 from attnc.benchmark.folders import cache_bytes
 from attnc.benchmark.peak import ARRIVALS, peak_memory
@@ -66,7 +67,7 @@ def bench(
         settings: dict[str, Any] = {"batch": batch, "threads": threads, "max_length": room}
         opening: dict[str, Any] = settings | {"provider": options.get("provider")}
         steps = race.decode_steps(tokens)
-        chosen = _lengths(asked, room, steps)
+        chosen = _lengths(asked, room, steps, max(map(_prefix, folders.values())))
         sessions = {name: GenaiSession(folder, **opening) for name, folder in folders.items()}
         text = race.token_rows(list(sessions.values()), batch, max(chosen) + steps)
         race.warm_up(sessions, text, min(chosen))
@@ -155,9 +156,18 @@ def _room(folders: Mapping[str, Path], asked: int | str | None) -> int:
     return min(int(read_config(folder)["model"]["context_length"]) for folder in folders.values())
 
 
-def _lengths(asked: Sequence[int], room: int, steps: int) -> list[int]:
-    usual = [length for length in _USUAL_LENGTHS if length + steps <= room]
-    lengths = sorted({*asked}) or usual or [max(room - steps, 1)]
+def _prefix(folder: Path) -> int:
+    return manifest.read(folder)["contract"]["prefix"] if (folder / manifest.FILE).exists() else 0
+
+
+def _lengths(asked: Sequence[int], room: int, steps: int, prefix: int) -> list[int]:
+    usual = [length for length in _USUAL_LENGTHS if prefix <= length <= room - steps]
+    lengths = sorted({*asked}) or usual or [max(room - steps, prefix, 1)]
+    if lengths[0] < prefix:
+        raise error(
+            f"a prompt of {lengths[0]} tokens ends inside the mask's prefix of {prefix}",
+            hint=f"give `--lengths` of {prefix} or more",
+        )
     if lengths[-1] + steps > room:
         raise error(
             f"{lengths[-1]} tokens and {steps} decode steps do not fit in a max_length of {room}",
