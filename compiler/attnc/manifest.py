@@ -13,7 +13,10 @@ from attnc.textfiles import read_json
 
 FILE = "attnc.json"
 FORMAT = 2
+_OPTIONAL_KEYS = ("graphs", "data_sha256", "published", "spec", "layout")
 _ADAPTER_KEYS = ("adapter", "switchable_adapters")
+# The options that can change what a spec computes, since it may ask what its target supports.
+SPEC_OPTIONS = ("dtype", "features", "genai", "opset", "ort", "provider", "quant", "target")
 
 
 class Requires(TypedDict):
@@ -108,7 +111,7 @@ class Tokens(TypedDict):
 
 
 class Weights(TypedDict):
-    """The checkpoint's hub id or folder, and a digest of all that decided the data file's bytes."""
+    """A hub id and commit, or a folder's name, and a digest of all that decided the data file."""
 
     location: str
     revision: str | None
@@ -122,12 +125,31 @@ class Adapter(TypedDict):
     revision: str | None
 
 
+class Source(TypedDict):
+    """The folder's copy of its spec, and those of `SPEC_OPTIONS` that were given."""
+
+    file: str
+    options: dict[str, Any]
+
+
+class Layout(TypedDict):
+    """Where the decoder and the data file lie, if the folder is laid out for another library."""
+
+    name: str
+    graph: str
+    data: str
+
+
+USUAL_LAYOUT = Layout(name="genai", graph="model.onnx", data="model.onnx.data")
+
+
 class Manifest(TypedDict):
     """`aliases` maps each output that must be bound to an input's buffer to that input.
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
     the SHA-256 of each graph file, and `data_sha256` that of the data file. `adapter` was merged
     into the weights. Each of `switchable_adapters` has the file that `adapter_file` names.
+    `published` has the SHA-256 of each file that attnc leaves alone once it is edited.
     """
 
     format: int
@@ -142,6 +164,9 @@ class Manifest(TypedDict):
     plan: dict[str, Any]
     graphs: NotRequired[dict[str, str]]
     data_sha256: NotRequired[str]
+    published: NotRequired[dict[str, str]]
+    spec: NotRequired[Source]
+    layout: NotRequired[Layout]
     adapter: NotRequired[Adapter]
     switchable_adapters: NotRequired[dict[str, Adapter]]
 
@@ -168,6 +193,17 @@ def read(folder: StrPath) -> Manifest:
 
 def adapter_file(name: str) -> str:
     return f"{name}.onnx_adapter"
+
+
+def layout_of(described: Manifest) -> Layout:
+    return described.get("layout", USUAL_LAYOUT)
+
+
+def is_file_name(name: object) -> bool:
+    """A compile removes the files that a manifest lists, so none may lead out of the folder."""
+    return isinstance(name, str) and all(
+        re.fullmatch(r"\w[\w.-]{0,254}", p) for p in name.split("/")
+    )
 
 
 def least_allocation(contract: Contract) -> int:
@@ -218,7 +254,7 @@ def _whole(data: dict[str, Any]) -> bool:
         return isinstance(value, dict) and keys <= value.keys()
 
     return (
-        has(data, Manifest.__required_keys__ - {"graphs", "data_sha256", *_ADAPTER_KEYS})
+        has(data, Manifest.__required_keys__ - {*_OPTIONAL_KEYS, *_ADAPTER_KEYS})
         and isinstance(switchable := data.get("switchable_adapters", {}), dict)
         and all(has(entry, Adapter.__required_keys__) for entry in switchable.values())
         and ("adapter" not in data or has(data["adapter"], Adapter.__required_keys__))
@@ -230,6 +266,11 @@ def _whole(data: dict[str, Any]) -> bool:
         and has(data["requires"], Requires.__required_keys__)
         and (data["weights"] is None or has(data["weights"], Weights.__required_keys__))
         and isinstance(data["files"], list)
-        # A compile removes these files, so a name must not lead out of the folder.
-        and all(isinstance(n, str) and re.fullmatch(r"\w[\w.-]{0,99}", n) for n in data["files"])
+        and all(map(is_file_name, data["files"]))
+        and isinstance(data.get("published", {}), dict)
+        and has(source := data.get("spec", {"file": FILE, "options": {}}), Source.__required_keys__)
+        and is_file_name(source["file"])
+        and isinstance(source["options"], dict)
+        and has(layout := data.get("layout", USUAL_LAYOUT), Layout.__required_keys__)
+        and all(map(is_file_name, layout.values()))
     )

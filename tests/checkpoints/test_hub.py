@@ -11,6 +11,7 @@ from urllib.parse import urlparse
 import pytest
 from huggingface_hub import constants
 
+import attnc
 from attnc import AttncError
 from attnc.checkpoints import hub as client
 from attnc.checkpoints.locate import locate, pinned_revision
@@ -78,6 +79,8 @@ def hub(handmade, monkeypatch):
 def test_only_what_a_compile_needs_is_downloaded(handmade, hub):
     handmade.shard()
     handmade.json("tokenizer.json")
+    (handmade.folder / "LICENSE").write_text("Terms.")
+    (handmade.folder / "README.md").write_text("A card.")
     needed = contents(handmade.folder)
     (handmade.folder / "onnx").mkdir()
     for name in (
@@ -90,6 +93,24 @@ def test_only_what_a_compile_needs_is_downloaded(handmade, hub):
 
     assert set(contents(locate(hub.checkpoint, weights=False))) == {"config.json", "tokenizer.json"}
     assert contents(locate(hub.checkpoint)) == needed
+
+
+def test_offline_a_missing_licence_does_not_stop_a_compile(handmade, hub, monkeypatch):
+    (handmade.folder / "LICENSE").write_text("Terms.")
+    folder = locate(hub.checkpoint)
+    (folder / "LICENSE").unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert locate(hub.checkpoint) == folder
+    assert (locate(hub.checkpoint) / "LICENSE").exists()
+
+
+def test_a_folder_names_its_hub_model_and_verifies_against_it(handmade, hub):
+    attnc.compile(handmade.spec, handmade.out, weights="owner/model")
+    card = (handmade.out / "README.md").read_text()
+    assert "base_model: owner/model" in card and COMMIT in card
+    shutil.rmtree(handmade.root / "hub")
+    assert attnc.verify(handmade.out, reference="numpy").passed
 
 
 def test_a_cached_model_needs_no_request(hub):

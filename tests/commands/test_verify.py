@@ -182,6 +182,7 @@ def test_mistakes(tmp_path, snapshot, monkeypatch):
     folder = copy(built("llama"), tmp_path)
     spec = shutil.copy(tiny("llama").spec, tmp_path)
     checkpoint = shutil.copytree(tiny("llama").folder, tmp_path / "llama")
+    shutil.rmtree(folder / "spec")
     unmarked = kv.completed().replace("50", "5_000_000")
     cases = {
         "shrinking a folder": (folder, {"shrink": True}),
@@ -198,7 +199,7 @@ def test_mistakes(tmp_path, snapshot, monkeypatch):
     }
     told = [(name, refusal(attnc.verify, m, **options)) for name, (m, options) in cases.items()]
 
-    gone = {"location": str(tmp_path / "gone")}
+    gone = {"location": "gone", "fingerprint": "not one that this machine knows"}
     change_json(folder / "attnc.json", lambda data: data["weights"].update(gone))
     told.append(("a moved checkpoint", refusal(attnc.verify, folder)))
     assert attnc.verify(folder, weights=checkpoint).passed

@@ -1,5 +1,6 @@
 """The folder holds a whole model, old or new, whatever happens to the compile."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -14,7 +15,7 @@ import pytest
 import attnc
 from attnc.commands import compile as command
 from attnc.commands.plan import plan
-from attnc.output import standin
+from attnc.output import standin, system
 from tests.support.handmade import contents
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
@@ -65,7 +66,7 @@ def signalled_at(step, number, planned, out):
         for name in ("link", "mkdir", "replace", "rmdir", "unlink"):
             setattr(os, name, counted(getattr(os, name)))
         standin.exchange = counted(standin.exchange)
-        command.compile_plan(planned, out, False)
+        command.compile_plan(planned[0], out, False, options=planned[1])
         status = 0
     finally:
         os._exit(status)
@@ -78,7 +79,7 @@ def signalled_at(step, number, planned, out):
 def test_a_signal_at_every_step(handmade, states, monkeypatch, name, swaps):
     if not swaps:
         monkeypatch.setattr(standin, "exchange", no_exchange)
-    seen, plans = set(), [plan(handmade.spec), plan(handmade.spec, **NEW)]
+    seen, plans = set(), [(plan(handmade.spec, **options), options) for options in ({}, NEW)]
     for step in itertools.count():
         stopped = signalled_at(step, getattr(signal, name), plans[1], handmade.out)
         found = visible(handmade.out)
@@ -87,11 +88,70 @@ def test_a_signal_at_every_step(handmade, states, monkeypatch, name, swaps):
         else:  # without a swap, a kill can leave a folder that does not load at all
             assert (name, swaps) == ("SIGKILL", False) and "model.onnx" not in found
         assert name == "SIGKILL" or not litter(handmade)
-        command.compile_plan(plans[0], handmade.out, False)
+        command.compile_plan(plans[0][0], handmade.out, False, options={})
         assert contents(handmade.out) == states[0] and not litter(handmade)
         if not stopped:
             break
     assert seen == {0, 1} and step > 15
+
+
+@pytest.mark.parametrize("swaps", [True, False])
+def test_an_error_at_every_move(handmade, states, monkeypatch, swaps):
+    def failing(source, target):
+        if next(moves) == step:
+            raise OSError(errno.EIO, "Input/output error")
+        return replace(source, target)
+
+    if not swaps:
+        monkeypatch.setattr(standin, "exchange", no_exchange)
+    replace, planned = os.replace, plan(handmade.spec, **NEW)
+    monkeypatch.setattr(os, "replace", failing)
+    for step in itertools.count():  # noqa: B007 (`failing` reads it)
+        moves = itertools.count(-1)  # the first move is in attnc's cache
+        try:
+            command.compile_plan(planned, handmade.out, False, options=NEW)
+            break
+        except attnc.AttncError:
+            assert contents(handmade.out) == states[0] and not litter(handmade)
+    assert contents(handmade.out) == states[1] and step > 7
+
+
+@pytest.mark.parametrize("movable", [True, False], ids=["mapped", "open"])
+def test_recompiling_a_loaded_model_by_windows_rules(handmade, states, monkeypatch, movable):
+    """A mapped file cannot be deleted or replaced, and an open one cannot be renamed either."""
+
+    def guarded(function, *places):
+        def call(*paths, **keywords):
+            for path in (paths[place] for place in places):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.lstat(path, dir_fd=keywords.get("dir_fd")).st_ino == loaded:
+                        raise PermissionError(errno.EACCES, "Access is denied", str(path))
+            return function(*paths, **keywords)
+
+        return call
+
+    loaded = (handmade.out / "model.onnx.data").stat().st_ino
+    with monkeypatch.context() as windows:
+        windows.setattr(standin, "exchange", no_exchange)
+        windows.setattr(os, "unlink", guarded(os.unlink, 0))
+        windows.setattr(os, "replace", guarded(os.replace, *([1] if movable else [0, 1])))
+        if movable:
+            for options, state in ((NEW, 1), ({}, 0), (NEW, 1)):
+                attnc.compile(handmade.spec, handmade.out, **options)
+                assert visible(handmade.out) == states[state]
+        else:
+            with pytest.raises(attnc.AttncError, match="has the model loaded"):
+                attnc.compile(handmade.spec, handmade.out, **NEW)
+            assert contents(handmade.out) == states[0]
+    attnc.compile(handmade.spec, handmade.out, **NEW)
+    assert contents(handmade.out) == states[1] and not litter(handmade)
+
+
+def test_without_a_lock_on_the_folder_as_on_windows(handmade, states, monkeypatch):
+    monkeypatch.setattr(system, "_lock", lambda _: None)
+    monkeypatch.setattr(standin, "exchange", no_exchange)
+    attnc.compile(handmade.spec, handmade.out, **NEW)
+    assert contents(handmade.out) == states[1] and not litter(handmade)
 
 
 def test_a_disk_that_fills(handmade, states, refused, monkeypatch):

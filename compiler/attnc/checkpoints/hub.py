@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from attnc.checkpoints import memo
 from attnc.checkpoints.disk import require_space
+from attnc.checkpoints.licence import CARD, is_licence
 from attnc.checkpoints.shards import INDEX, NO_PICKLES, PICKLES, SINGLE, shard_map
 from attnc.checkpoints.tokenizer import CONFIGS, TOKENIZER_FILES
 from attnc.diagnostics import AttncError, Span, error
@@ -27,17 +28,20 @@ def fetch(checkpoint: Checkpoint, *, weights: bool) -> Path:
     """The snapshot's folder. A revision that is already whole in the cache needs no network."""
     hub_id, revision = checkpoint.location, checkpoint.revision
     cached = _cached(hub_id, revision)
-    listed = memo.recall(f"files of {hub_id} at {cached.name}") if cached else None
+    listed = _listed(hub_id, cached)
     if cached and listed and not _absent(cached, listed, weights):
-        return cached
-    # Another tool filled the cache, and may have left files out. Only the hub can tell.
-    usable = cached if cached and not listed and (not weights or _has_weights(cached)) else None
+        usable = True
+        if not (weights and _absent_notices(cached, listed)):
+            return cached
+    else:
+        # Another tool filled the cache, and may have left files out. Only the hub can tell.
+        usable = bool(cached and not listed and (not weights or _has_weights(cached)))
     try:
         with _explained(hub_id, revision, checkpoint.span):
-            return _retried(lambda: _complete(checkpoint, cached, bool(usable), weights))
+            return _retried(lambda: _complete(checkpoint, cached, usable, weights))
     except AttncError:
-        if usable:
-            return usable
+        if cached and usable:
+            return cached
         raise
 
 
@@ -59,6 +63,15 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
             if isinstance(file := try_to_load_from_cache(hub_id, name, revision=revision), str):
                 return Path(file).parent
     return None
+
+
+def _listed(hub_id: str, snapshot: Path | None) -> list[str] | None:
+    return memo.recall(f"files of {hub_id} at {snapshot.name}") if snapshot else None
+
+
+def _absent_notices(snapshot: Path, listed: list[str]) -> list[str]:
+    """The licence and the model card, which a compile passes on but can do without."""
+    return [n for n in listed if (n == CARD or is_licence(n)) and not (snapshot / n).exists()]
 
 
 def _has_weights(snapshot: Path) -> bool:
@@ -98,6 +111,8 @@ def _complete(checkpoint: Checkpoint, cached: Path | None, usable: bool, weights
     for name in shards:
         _download(hub_id, commit, name)
     memo.remember(f"files of {hub_id} at {commit}", list(sizes))
+    for name in _absent_notices(folder, list(sizes)) if weights else ():
+        _download(hub_id, commit, name)
     return folder
 
 

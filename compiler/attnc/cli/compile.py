@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +13,7 @@ def compile(
     spec: Annotated[str, typer.Argument(help="A .kv file, or the name of a ready spec.")],
     options: Options,
     out: Annotated[
-        Path | None,
+        str | None,
         typer.Option("--out", "-o", metavar="DIR", help="The model folder. Default: out/<spec>."),
     ] = None,
     no_weights: Annotated[
@@ -23,6 +22,10 @@ def compile(
     all_targets: Annotated[
         bool, typer.Option("--all-targets", help="Build each target in a sub-folder.")
     ] = False,
+    layout: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="genai (the default), or transformers.js."),
+    ] = None,
 ) -> None:
     """Write the model folder, and print a summary of the plan.
 
@@ -34,8 +37,12 @@ def compile(
 
     path = find_spec(spec)
     if all_targets:
-        results = [*command.compile_all(path, out, no_weights=no_weights, **options).values()]
+        results = [
+            *command.compile_all(
+                path, out, no_weights=no_weights, layout=layout, **options
+            ).values()
+        ]
     else:
-        results = [command.compile(path, out, no_weights=no_weights, **options)]
+        results = [command.compile(path, out, no_weights=no_weights, layout=layout, **options)]
     show(dict.fromkeys(warning for result in results for warning in result.warnings))
     print(*results, sep="\n\n")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,14 +18,19 @@ from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.scales import calibrated
 from attnc.checkpoints.tensors import open_checkpoint, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from attnc.commands.origins import remember_checkpoint
 from attnc.commands.plan import Explanation
 from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error, warning
-from attnc.emission import configs, graphs, report
+from attnc.emission import report
+from attnc.frontend.load import load
 from attnc.lowering.plan import Plan
-from attnc.lowering.storage import DATA_FILE
-from attnc.options import Options, StrPath
+from attnc.options import Options, StrPath, check_names, choose
+from attnc.output import contents, transformers_js
 from attnc.output.folder import Data, Folder, claim
+from attnc.output.publishing import public_name
+
+_LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Compiled:
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
     _plan: Plan = field(repr=False)
-    _no_weights: bool = field(repr=False)
+    _data_file: str | None = field(repr=False)
 
     @property
     def explanation(self) -> Explanation:
@@ -51,8 +55,8 @@ class Compiled:
 
     def __str__(self) -> str:
         outcome = f"Wrote {self.folder}" if self.written else f"{self.folder} is up to date"
-        if self.written and DATA_FILE not in self.written and not self._no_weights:
-            outcome += f", keeping {DATA_FILE}"
+        if self.written and self._data_file and self._data_file not in self.written:
+            outcome += f", keeping {self._data_file}"
         return "\n".join([report.summary(self._plan), *self.notes, outcome])
 
 
@@ -61,15 +65,18 @@ def compile(
     out: StrPath | None = None,
     *,
     no_weights: bool = False,
+    layout: str | None = None,
     **options: Unpack[Options],
 ) -> Compiled:
     """Compile a spec into the folder `out`, by default `out/<spec name>`.
 
     The folder changes in one step, and only in files that attnc wrote. Its data file is kept if
     the weights are the same. With `no_weights`, no data file is written and nothing is downloaded.
+    `layout` is `genai`, the default, or `transformers.js`.
     Raises `AttncError` if the spec, the checkpoint or the folder is refused.
     """
-    return compile_plan(plan_spec(spec, **options), _folder(spec, out), no_weights)
+    folder = _folder(spec, out)
+    return compile_plan(_plan(spec, layout, options), folder, no_weights, layout, options)
 
 
 def compile_all(
@@ -77,6 +84,7 @@ def compile_all(
     out: StrPath | None = None,
     *,
     no_weights: bool = False,
+    layout: str | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Compiled]:
     """Compile each of a spec's targets into the sub-folder of `out` that has its name.
@@ -85,67 +93,65 @@ def compile_all(
     """
     if options.get("target") is not None:
         raise TypeError("compile_all() takes no `target`")
-    first = plan_spec(spec, **options)
-    plans = {first.target.name: first}
-    for name in first.spec.target_names[1:]:
-        options["target"] = name
-        plans[name] = plan_spec(spec, **options)
-    return {
-        name: compile_plan(p, _folder(spec, out) / name, no_weights) for name, p in plans.items()
-    }
+    folder, first = _folder(spec, out), _plan(spec, layout, options)
+    calls = {n: options | Options(target=n) for n in first.spec.target_names}
+    calls = calls or {first.target.name: options}
+    plans = {n: first if n == first.target.name else _plan(spec, layout, calls[n]) for n in calls}
+    return {n: compile_plan(plans[n], folder / n, no_weights, layout, calls[n]) for n in calls}
 
 
 def _folder(spec: StrPath, out: StrPath | None) -> Path:
+    if out is not None and not os.fspath(out).strip():  # a shell variable that was never set
+        raise error("the output folder's name is empty", hint="for the current one, write `-o .`")
     return Path("out", Path(spec).stem) if out is None else Path(out)
 
 
-def compile_plan(plan: Plan, out: Path, no_weights: bool) -> Compiled:
+def _is_for_javascript(layout: str | None) -> bool:
+    return layout is not None and choose("layout", layout, _LAYOUTS) == transformers_js.NAME
+
+
+def _plan(spec: StrPath, layout: str | None, options: Options) -> Plan:
+    if not _is_for_javascript(layout):
+        return plan_spec(spec, **options)
+    check_names(options)
+    fitting = transformers_js.overrides(load(spec, options), options)
+    return transformers_js.adapted(plan_spec(spec, **fitting))
+
+
+def compile_plan(
+    plan: Plan,
+    out: Path,
+    no_weights: bool,
+    layout: str | None = None,
+    options: Options | None = None,
+) -> Compiled:
+    """With the `options` that the user gave, the folder is also made ready to upload."""
+    places = transformers_js.layout(plan) if _is_for_javascript(layout) else manifest.USUAL_LAYOUT
     try:
         checkpoint = _checkpoint_folder(plan, no_weights)
         tokenizer = read_tokenizer(checkpoint, plan.model)
         if checkpoint and not no_weights:
             plan = calibrated(plan, checkpoint)
-            data, weights, notes = _weights(plan, checkpoint)
+            data, weights, notes = _weights(plan, checkpoint, places["data"])
         else:
-            data, weights, notes = None, None, _notes_without_weights(plan, checkpoint)
+            data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
         doubts = disagreements(checkpoint, plan.model, plan.capacity) if checkpoint else []
         with claim(out) as folder:
             doubts += _losses(folder, plan, with_data=data is not None)
             tokenizer = _sparing(folder, tokenizer)
-            written = _write(plan, folder, tokenizer, data, weights)
+            sources = contents.Sources(plan, places, tokenizer, checkpoint, weights, data, options)
+            written, kept = contents.write(folder, sources)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
-        raise error(
-            f"cannot compile into {out}: {problem.strerror or problem}{where}",
-            hint="check the free space and the permissions, or choose another folder with `-o`",
-        ) from None
+        hint = "check the free space and the permissions, or choose another folder with `-o`"
+        if isinstance(problem, PermissionError):  # Windows holds a loaded model's files
+            hint = f"close any program that has the model loaded, {hint}"
+        message = f"cannot compile into {out}: {problem.strerror or problem}{where}"
+        raise error(message, hint=hint) from None
+    if kept:
+        notes = (*notes, f"Kept your own {', '.join(kept)}.")
     warnings = (*plan.warnings, *tokenizer.warnings, *doubts)
-    return Compiled(out, written, notes, warnings, plan, no_weights)
-
-
-def _write(
-    plan: Plan,
-    folder: Folder,
-    tokenizer: Tokenizer,
-    data: Data | None,
-    weights: manifest.Weights | None,
-) -> tuple[str, ...]:
-    from attnc.emission.onnx_model import to_bytes  # slow to import, and refusals do not need it
-
-    genai = configs.config_files(plan, tokenizer.tokens, tokenizer.search, tokenizer.tags)
-    files = {n: _json(c) for n, c in genai.items()}
-    files |= {n: c for n, c in tokenizer.files.items() if not folder.lends(n, c)}
-    built = graphs.build(plan)
-    files |= {n: to_bytes(graph, plan.target, plan.storage.offsets) for n, graph in built.items()}
-    names = sorted([*files, manifest.FILE, *([DATA_FILE] if data else [])])
-    folder.require_free(names)
-
-    described = configs.manifest(plan, tokenizer.tokens, tokenizer.tags, weights, names)
-    described["limits"] += (*plan.storage.limits, *tokenizer.limits)
-    described["graphs"] = {name: hashlib.sha256(files[name]).hexdigest() for name in built}
-    if data:
-        described["data_sha256"] = folder.provide(data)
-    return folder.update({**files, manifest.FILE: _json(described)}, with_data=data is not None)
+    return Compiled(out, written, notes, warnings, plan, data.name if data else None)
 
 
 def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
@@ -162,11 +168,13 @@ def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
 
 def _losses(folder: Folder, plan: Plan, with_data: bool) -> Iterator[Diagnostic]:
     """Weights take long to write, so their loss is never silent."""
-    if not folder.previous or DATA_FILE not in folder.owned:
+    if not folder.previous:
+        return
+    if (name := manifest.layout_of(folder.previous)["data"]) not in folder.owned:
         return
     old, target = folder.previous["contract"], plan.target
     if not with_data:
-        yield Diagnostic(f"removed the old {DATA_FILE}, which may not fit this graph", level="note")
+        yield Diagnostic(f"removed the old {name}, which may not fit this graph", level="note")
     elif (old["dtype"], old["quant"]) != (target.dtype, target.quant):
         was = old["dtype"] if old["quant"] == "none" else old["quant"]
         yield Diagnostic(f"replaced the folder's {was} build", level="note")
@@ -185,36 +193,36 @@ def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:
     return locate(checkpoint)
 
 
-def _weights(plan: Plan, folder: Path) -> tuple[Data, manifest.Weights, tuple[str, ...]]:
+def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weights, tuple[str, ...]]:
     checkpoint, storage = plan.model.checkpoint, plan.storage
     assert checkpoint
     tensors = open_checkpoint(folder, plan.model)
     local = local_folder(checkpoint) is not None
     source = manifest.Weights(
-        location=str(folder) if local else checkpoint.location,
+        location=public_name(checkpoint.location) if local else checkpoint.location,
         revision=None if local else folder.name,
         fingerprint=fingerprint(tensors, storage),
     )
+    if local:
+        remember_checkpoint(source, folder)
 
     def write(path: Path) -> None:
         with _progress(storage.bytes) as advance:
             write_data(path, tensors, storage, advance)
 
-    return Data(source["fingerprint"], storage.bytes, write), source, tensors.notes
+    return Data(name, source["fingerprint"], storage.bytes, write), source, tensors.notes
 
 
-def _notes_without_weights(plan: Plan, checkpoint: Path | None) -> tuple[str, ...]:
+def _notes_without_weights(
+    plan: Plan, checkpoint: Path | None, places: manifest.Layout
+) -> tuple[str, ...]:
     notes = [
         *possible_notes(plan.model),
-        f"The folder has no {DATA_FILE}, so the model cannot run.",
+        f"The folder has no {places['data']}, so the model cannot run.",
     ]
     if not checkpoint:
         notes.append("It has no tokenizer files, and only the spec's own stop tokens.")
     return tuple(notes)
-
-
-def _json(data: object) -> bytes:
-    return (json.dumps(data, indent=2) + "\n").encode()
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quie
 from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
 from attnc.commands.gpu_report import gpu_report
+from attnc.commands.origins import checkpoint_of, model_of
 from attnc.diagnostics import AttncError, error
 from attnc.frontend.load import load
 from attnc.ir import masks
@@ -75,10 +76,10 @@ def verify(
     `model` is a model folder, or a spec, which is compiled into a temporary one. Another
     exporter's genai folder needs `weights`, its checkpoint. `reference` is
     `transformers` or `numpy`; by default the first if it is installed and knows the checkpoint.
-    NumPy evaluates the spec, so a folder needs its `spec` for that. `image_rule` names the mask
-    that transformers gives to images. `shrink` needs no checkpoint: it checks a small random
-    model of the spec's structure against NumPy. `tolerance` replaces the bound on the logit error,
-    or for quantised weights or an int8 cache on the mean KL divergence.
+    NumPy evaluates the spec: a folder's own copy, unless `spec` names another. `image_rule` names
+    the mask that transformers gives to images. `shrink` needs no checkpoint: it checks a small
+    random model of the spec's structure against NumPy. `tolerance` replaces the bound on the logit
+    error, or for quantised weights or an int8 cache on the mean KL divergence.
 
     A wrong model gives a result whose `passed` is false. `AttncError` means no verdict.
     """
@@ -132,21 +133,15 @@ def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options
         return _foreign(folder, spec, options)
     described = manifest.read(folder)
     require_weights(folder, described)
-    assert described["weights"]
-    location, revision = described["weights"]["location"], described["weights"]["revision"]
-    if given := options.get("weights"):
-        location, revision = str(given), None
-    elif Path(location).is_absolute() and not Path(location).is_dir():
-        raise error(
-            f"{folder} was compiled from {location}, which is no longer there",
-            hint="name the checkpoint with `--weights DIR|ID`",
-        )
-    checkpoint = locate(Checkpoint(location, revision, Path.cwd(), None))
+    checkpoint = checkpoint_of(folder, described, options.get("weights"))
     # Here `provider` says where the folder runs, and is no override of the spec.
-    model = None if spec is None else load(spec, options | Options(provider=None)).model
+    model = (
+        load(spec, options | Options(provider=None)).model if spec else model_of(folder, described)
+    )
     contract = described["contract"]
     if model and _sizes(model) != (contract["vocab"], _media_widths(contract["media"])):
-        raise error(f"{folder} was not compiled from {spec}: their vocabularies or media differ")
+        source = spec or "its spec"
+        raise error(f"{folder} was not compiled from {source}: their vocabularies or media differ")
     return _Build(folder, checkpoint, model)
 
 

@@ -16,9 +16,18 @@ from attnc.lowering.storage import DATA_FILE
 from attnc.targets.target import Target
 
 
-def to_bytes(graph: Graph, target: Target, offsets: Mapping[str, int]) -> bytes:
-    """`offsets` says where each stored value starts in the data file, which need not exist."""
-    converted = _Converter(offsets).graph(graph)
+def to_bytes(
+    graph: Graph,
+    target: Target,
+    offsets: Mapping[str, int],
+    data_file: str = DATA_FILE,
+    batch: str = "batch",
+) -> bytes:
+    """`offsets` says where each stored value starts in the data file, which need not exist.
+
+    `batch` is the name that the file gives to the batch axis.
+    """
+    converted = _Converter(offsets, data_file, batch).graph(graph)
     converted.opset_imports[""] = target.opset
     for domain in sorted({node.domain for node in graph.all_nodes()} - {""}):
         converted.opset_imports[domain] = 1
@@ -31,7 +40,9 @@ def to_bytes(graph: Graph, target: Target, offsets: Mapping[str, int]) -> bytes:
 class _Converter:
     """One table of values serves a graph and its bodies, which may read the values around them."""
 
-    def __init__(self, offsets: Mapping[str, int]) -> None:
+    def __init__(self, offsets: Mapping[str, int], data_file: str, batch: str) -> None:
+        self._data_file = data_file
+        self._batch = batch
         self._offsets = offsets
         self._values: dict[Value, ir.Value] = {}
 
@@ -73,7 +84,8 @@ class _Converter:
             defined.dtype, defined.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         elif value.element:
             defined.dtype = _dtype(value.element)
-            defined.shape = None if value.shape is None else ir.Shape(value.shape)
+            if value.shape is not None:
+                defined.shape = ir.Shape([self._batch if n == "batch" else n for n in value.shape])
         return defined
 
     def _initializer(self, constant: Inline) -> ir.Value:
@@ -91,7 +103,9 @@ class _Converter:
         )
         length = math.prod(shape.numpy()) * dtype.bitwidth // 8
         start = self._offsets[name] + (int(view) * length if view.isdigit() else 0)
-        return ir.ExternalTensor(DATA_FILE, start, length, dtype, shape=shape, name=value.name)
+        return ir.ExternalTensor(
+            self._data_file, start, length, dtype, shape=shape, name=value.name
+        )
 
 
 def _inline(constant: Inline) -> ir.Tensor[Any]:

@@ -39,6 +39,7 @@ class Step(Shared):
         else:
             self.mask = b.input("attention_mask", "i64", ("batch", "total"))
         self._length: Value | None = None
+        self._scattered: Value | None = None  # the step's mask, if its pads may stand anywhere
         self._last_rows: Value | None = None
         with b.scope(self.path):
             self._measure()
@@ -113,13 +114,18 @@ class Step(Shared):
     @once
     def last_column(self) -> Value:
         """The column of each row's last real token. A row with none uses its first pad."""
+        if self._scattered:
+            return self.b(
+                "ReduceMax", self.b("Mul", self._scattered, self.columns), [1], keepdims=0
+            )
         return self.b("Max", self.b("Sub", self.real, 1), 0)
 
     @once
     def last_position(self) -> Value:
         if self._length:
             return self.b("Sub", self._length, 1)
-        return self.b("Add", self.start, self.last_column())
+        within = self.b("Sub", self.real, 1) if self._scattered else self.last_column()
+        return self.b("Add", self.start, within)
 
     @once
     def length(self) -> Value:
@@ -137,6 +143,9 @@ class Step(Shared):
     def positions(self) -> Value:
         """[rows, size]: where each query stands in its row."""
         b = self.b
+        if self._scattered:  # a pad stands in for the real token before it, or for the first
+            within = b("Max", b("Sub", b("CumSum", self._scattered, 1), 1), 0)
+            return b("Add", self.per_row(self.start), within)
         positions = b("Add", self.per_row(self.start), self.columns)
         if self.plan.fixed_buffers:
             return positions
@@ -238,6 +247,14 @@ class Step(Shared):
             own = b("Slice", mask, b("Sub", total, self.size), total, [1])
         self.real = b("ReduceSum", own, [1], keepdims=0)
         start = b("Sub", b("ReduceSum", mask, [1], keepdims=0), self.real)
+        if self.plan.uses("left_padding"):
+            self._scattered = own
+            message = "attention_mask must have a token of each row in the step"
+            return (
+                start,
+                self.real,
+                [self.require_zero(b("Max", b("Sub", 1, self.real), 0), message)],
+            )
         misplaced = b("Abs", b("Sub", own, b.cast(self.is_real(), "i64")))
         leading = b("Abs", b("Sub", 1, b("Gather", mask, 0, axis=1)))
         # A row with no token is what a mask looks like if earlier gaps were closed up.

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
+from attnc.emission.unpacking import unpacked_rows
 from attnc.ir.program import Tensor, Weight
 from attnc.lowering.quantisation import SHORTLIST
 from attnc.lowering.storage import Blob, Dense, Quantised, Storage, Stored, StoredExperts
@@ -160,19 +161,24 @@ class Weights:
         # Views of its own, so that nothing which ORT does for the lookup reaches a tied head.
         codes = Blob(f"{table.codes.name}{VIEW}rows", "u8", (rows, blocks * size))
         scales = replace(table.scales, name=f"{table.scales.name}{VIEW}rows")
-        (result,) = self._b.several(
-            "GatherBlockQuantized",
-            1,
-            self._stored(codes),
-            indices,
-            self._stored(scales, element),
-            self._stored(table.zeros) if table.zeros else None,
-            domain=_CONTRIB,
-            bits=table.bits,
-            block_size=table.block,
-            gather_axis=0,
-            quantize_axis=1,
-        )
+        packed, steps = self._stored(codes), self._stored(scales, element)
+        zeros = self._stored(table.zeros) if table.zeros else None
+        if self._storage.plain_lookups:
+            result = unpacked_rows(self._b, table, indices, packed, steps, zeros)
+        else:
+            (result,) = self._b.several(
+                "GatherBlockQuantized",
+                1,
+                packed,
+                indices,
+                steps,
+                zeros,
+                domain=_CONTRIB,
+                bits=table.bits,
+                block_size=table.block,
+                gather_axis=0,
+                quantize_axis=1,
+            )
         if blocks * table.block != table.columns:
             result = self._b("Slice", result, [0], [table.columns], [-1])
         if table.residue:

@@ -128,6 +128,7 @@ class Storage:
     experts: Mapping[Tensor, StoredExperts] = field(repr=False)
     vectors: Mapping[tuple[Weight, str, float], Dense] = field(repr=False)
     relies_on: tuple[str, ...]
+    plain_lookups: bool = False  # standard operators unpack a quantised table's rows, in f32
 
     @property
     def fused(self) -> bool:

@@ -20,12 +20,17 @@ from attnc import manifest
 from attnc.diagnostics import AttncError
 from attnc.output.system import exchange, locked
 
+NEW = "new"  # the part of the stage that holds the files to move in
+
 _MOST_LINKS = 2000
 
 
 @contextmanager
 def stand_in(folder: Path, stage: Path, leave_out: Collection[str]) -> Iterator[Path]:
-    """Yields where the real folder is meanwhile: `folder` itself if no stand-in is possible."""
+    """Yields where the real folder is meanwhile: `folder` itself if no stand-in is possible.
+
+    The finished state is the folder less the paths in `leave_out`, plus the stage's new files.
+    """
     with ExitStack() as undo:
         try:
             if len(list(islice(folder.rglob("*"), _MOST_LINKS))) == _MOST_LINKS:
@@ -34,8 +39,8 @@ def stand_in(folder: Path, stage: Path, leave_out: Collection[str]) -> Iterator[
             undo.callback(_remove, twin, folder, stage.name)
             # A compile that arrives during the swap must wait, whichever folder it meets.
             undo.enter_context(locked(twin))
-            _link(stage, twin, ())
-            _link(folder, twin, leave_out)
+            _link(stage / NEW, twin, ())
+            _link(folder, twin, {folder / name for name in leave_out})
             exchange(folder, twin)
         except OSError:
             undo.close()
@@ -59,13 +64,13 @@ def _prefix(folder: Path) -> str:
     return f".{folder.name}.attnc-swap-"
 
 
-def _link(source: Path, twin: Path, leave_out: Collection[str]) -> None:
+def _link(source: Path, twin: Path, leave_out: Collection[Path]) -> None:
     for path in source.iterdir():
-        if path.name in leave_out:
+        if path in leave_out:
             continue
         if path.is_dir() and not path.is_symlink():
-            (twin / path.name).mkdir()
-            _link(path, twin / path.name, ())
+            (twin / path.name).mkdir(exist_ok=True)
+            _link(path, twin / path.name, leave_out)
         else:
             os.link(path, twin / path.name, follow_symlinks=False)
     shutil.copymode(source, twin)
@@ -87,8 +92,9 @@ def _remove(twin: Path, folder: Path, stage: str) -> None:
     with suppress(AttncError, OSError):
         own = set(manifest.read(twin)["files"]) - {manifest.FILE}
         for name in (*own, manifest.FILE):
-            (twin / name).unlink(missing_ok=True)
-    _unlink_shared(twin, folder, folder / stage)
+            if (twin / name).parent.resolve().is_relative_to(twin):
+                (twin / name).unlink(missing_ok=True)
+    _unlink_shared(twin, folder, folder / stage / NEW)
 
 
 def _unlink_shared(twin: Path, *originals: Path) -> None:

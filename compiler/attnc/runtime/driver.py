@@ -71,7 +71,7 @@ class Driver:
         self._threads = None if threads is None else whole_number("threads", threads, least=0)
         room = chosen_length(max_length, contract["capacity"])
         self._rules = rules_of(contract, room, wrapped_rewinds=True)
-        self._decoder = self._load("model.onnx", session_options)
+        self._decoder = self._load(manifest.layout_of(self._manifest)["graph"], session_options)
         self._media_graphs = {name: self._load(name) for name in _media_files(contract["media"])}
         if manifest.read(self._folder) != self._manifest:
             raise error(f"{folder} was compiled again while it was loading", hint="open it again")

@@ -1,0 +1,118 @@
+"""`--layout transformers.js`: the plan, file names and configs that that library loads."""
+
+from __future__ import annotations
+
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from attnc import manifest, targets
+from attnc.backends.registry import BACKENDS, HOST
+from attnc.checkpoints.tokenizer import CONFIGS
+from attnc.diagnostics import AttncError, Span, error, warning
+from attnc.ir.model import Spec
+from attnc.lowering.plan import Plan
+from attnc.options import Options, spelling
+from attnc.output.publishing import as_json
+from attnc.planning.decisions import Decision
+from attnc.targets.table import is_newer
+
+NAME = "transformers.js"
+BATCH = "batch_size"  # it takes any other symbolic size of a cache for 0
+FACTS = tomllib.loads(Path(targets.__file__).with_name("transformers_js.toml").read_text("utf-8"))
+
+# By the weights' size in bits: what its `dtype` option calls them, and the suffix of their files.
+_PRECISIONS = {None: ("fp32", ""), 4: ("q4", "_q4"), 8: ("q8", "_quantized")}
+_LARGEST_BUFFER = 2**31
+_LOOKUP = "gather_quantized"
+
+
+def overrides(spec: Spec, options: Options) -> Options:
+    """The options that make a spec fit, or a refusal. Its caches start empty, so they must grow."""
+    target, spans = spec.target, spec.spans
+    if BACKENDS[target.provider] is not HOST:
+        raise _refusal(f"a {target.provider} target", spans.get("provider"), "choose a CPU target")
+    if target.dtype != "f32":
+        raise _refusal(target.dtype, spans.get("dtype"), "use `--dtype f32`, with `--quant` or not")
+    if spec.cache.form not in ("auto", "internal"):
+        hint = "its caches must grow, so use `--form internal`"
+        raise _refusal(f"the {spec.cache.form} form", spans.get("form"), hint)
+    if spec.model.media:
+        raise _refusal("images or audio", spans.get("media"), "take `media` out of the spec")
+    if any(state.update == "replace" for state in spec.model.states):
+        raise _refusal("layers with a recurrent state", spans.get("layers"), None)
+    if spelling(options.get("io") or "") == "explicit":
+        raise _refusal("`--io explicit`", None, "it feeds an attention mask, so leave `--io` out")
+    fitting = Options(form="internal")
+    if is_newer(str(target.ort.series), FACTS["ort"]):
+        if options.get("ort") is not None:
+            hint = f"release {FACTS['release']} bundles ORT {FACTS['ort']}, so leave `--ort` out"
+            raise _refusal(f"a pin of {target.ort}", None, hint)
+        fitting["ort"] = FACTS["ort"]
+    return options | fitting
+
+
+def adapted(plan: Plan) -> Plan:
+    """The plan for a runtime that lacks one kernel, and for batches that are padded on the left."""
+    if _LOOKUP in plan.relies_on:
+        why = "the ORT build that it uses in browsers has no GatherBlockQuantized for the CPU"
+        plan = replace(
+            plan,
+            storage=replace(plan.storage, plain_lookups=True),
+            relies_on=tuple(name for name in plan.relies_on if name != _LOOKUP),
+            decisions=(*plan.decisions, Decision("plain_lookups", True, why)),
+        )
+    reason = f"{NAME} pads a batch on the left"
+    if plan.storage.bytes >= _LARGEST_BUFFER:
+        large = warning(
+            "the data file has 2 GiB or more, which a browser cannot be relied on to load",
+            hint="Node reads it from the disk; for a browser, use `--quant` or a smaller model",
+        )
+        plan = replace(plan, warnings=(*plan.warnings, large))
+    if plan.model.blocks:
+        limit = f"{reason}, which this model refuses. Give it one prompt at a time."
+        return replace(plan, limits=(*plan.limits, limit))
+    return replace(plan, decisions=(*plan.decisions, Decision("left_padding", True, reason)))
+
+
+def layout(plan: Plan) -> manifest.Layout:
+    graph = f"onnx/model{_precision(plan)[1]}.onnx"
+    return {"name": NAME, "graph": graph, "data": f"{graph}_data"}
+
+
+def files(plan: Plan, copied: Mapping[str, bytes], tokens: manifest.Tokens) -> dict[str, bytes]:
+    """The configs that it reads, from the checkpoint's configs and tokenizer files."""
+    generation, config = (json.loads(copied.get(name, b"{}")) for name in CONFIGS)
+    if isinstance(text := config.pop("text_config", None), dict):  # only that part was compiled
+        config = {**config, **text, "architectures": []}
+    if config.get("model_type") not in FACTS["decoders"]:
+        config |= {"original_model_type": config.get("model_type"), "architectures": []}
+        config["model_type"] = FACTS["decoders"][0]
+    for key in ("num_hidden_layers", *config.keys() & {"n_layer"}):  # it counts the caches by these
+        config[key] = len(plan.model.layers)
+    config[f"{NAME}_config"] = {"dtype": _precision(plan)[0], "use_external_data_format": True}
+    stops = {"eos_token_id": tokens["stop"]} if tokens["stop"] else {}
+    made = dict(zip(CONFIGS, (generation | stops, config), strict=True))
+    if "tokenizer.json" in copied:
+        made["tokenizer_config.json"] = _tokenizer_config(copied)
+    return {name: as_json(content) for name, content in made.items()}
+
+
+def _tokenizer_config(copied: Mapping[str, bytes]) -> dict[str, Any]:
+    """It reads no other file for the chat template."""
+    config: dict[str, Any] = json.loads(copied.get("tokenizer_config.json", b"{}"))
+    if "chat_template.jinja" in copied:
+        config["chat_template"] = copied["chat_template.jinja"].decode()
+    return config
+
+
+def _precision(plan: Plan) -> tuple[str, str]:
+    bits = (getattr(item, "bits", None) for item in plan.storage.items)
+    return _PRECISIONS[min(filter(None, bits), default=None)]
+
+
+def _refusal(what: str, span: Span | None, hint: str | None) -> AttncError:
+    return error(f"`--layout {NAME}` cannot take {what}", span, hint)
