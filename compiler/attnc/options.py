@@ -18,7 +18,7 @@ Form = Literal["internal", "external", "maskless", "gqa"]
 FormRequest = Literal["auto", "internal", "external", "maskless", "gqa"]
 Logits = Literal["last", "all"]
 Io = Literal["genai", "explicit"]
-Need = Literal["beams", "rewind", "graph_capture"]
+Need = Literal["beams", "rewind", "graph_capture", "engine", "speculation"]
 Scores = Literal["raw", "capped", "masked", "softmax"]
 StrPath = str | os.PathLike[str]
 
@@ -58,7 +58,8 @@ _Choice = TypeVar("_Choice", bound=str)
 class Options(TypedDict, total=False):
     """Keyword arguments of every function that plans a spec. Each is the flag of that name.
 
-    `None` means not given. `without` names optimisations to switch off, for debugging.
+    `None` means not given. `without` names optimisations to switch off, for debugging. `needs` add
+    to the spec's.
     """
 
     target: str | None
@@ -78,6 +79,7 @@ class Options(TypedDict, total=False):
     features: Mapping[str, bool] | None
     weights: StrPath | None
     without: Sequence[str] | None
+    needs: Sequence[str] | None
 
 
 def check_names(options: Options) -> None:

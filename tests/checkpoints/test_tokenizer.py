@@ -70,6 +70,21 @@ def test_a_token_that_a_fine_tune_may_use_never_pads(handmade, snapshot):
     snapshot(*found.limits)
 
 
+def test_the_spec_can_state_the_pad_id(handmade, refused):
+    handmade.edit("positions = 64", "pad_token = 7")
+    found = read(handmade, ["<eos>", "<pad>"])
+    assert (found.tokens["pad"], found.limits) == (7, ())
+    handmade.json("config.json", eos_token_id=7)
+    with refused():
+        read(handmade)
+
+
+def test_a_pad_id_outside_the_vocabulary(handmade, refused):
+    handmade.edit("positions = 64", f"pad_token = {VOCAB}")
+    with refused():
+        handmade.model()
+
+
 def genai_config(handmade, **options):
     compiled = attnc.compile(handmade.spec, handmade.out, **options)
     return json.loads((handmade.out / "genai_config.json").read_text()), compiled

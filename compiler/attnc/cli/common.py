@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
-from attnc.options import CHOICES, choose, token_count
+from attnc.options import CHOICES, NEEDS, choose, token_count
 from attnc.resources import SPECS
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -37,6 +37,7 @@ _OVERRIDES: dict[str, tuple[str, Any, str, str]] = {
     "features": ("--feature", list[str], "NAME=on|off", "Force a feature. Repeatable."),
     "weights": ("--weights", str, "DIR|ID", "The checkpoint's folder or hub id."),
     "without": ("--without", list[str], "NAME", "Switch an optimisation off, to debug."),
+    "needs": ("--need", list[str], "NAME", f"One of {', '.join(NEEDS)}. Repeatable."),
 }
 
 

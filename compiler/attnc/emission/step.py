@@ -243,6 +243,11 @@ class Step(Shared):
             numbered = b("Mul", b("ReduceMax", mask, [0], keepdims=0), self._from_one(total))
             first = b("Max", b("Sub", b("ReduceMax", numbered), self.on_device(self.size)), 0)
             own = b("Gather", mask, b("Add", first, self.columns), axis=1)
+            # genai's Engine ends a short row's mask in zeros, though each row has a token. A
+            # device cannot refuse that mask, so there any graph that the Engine can run takes it.
+            takes = self.separate_device or self.plan.abilities["engine"] is None
+            if takes and self.plan.logits == "all":
+                own = b("Max", own, b.cast(self.is_single(), "i64"))
         else:
             own = b("Slice", mask, b("Sub", total, self.size), total, [1])
         self.real = b("ReduceSum", own, [1], keepdims=0)

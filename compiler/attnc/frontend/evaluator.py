@@ -179,6 +179,8 @@ class Evaluator:
         homes = scope.file.homes(node.text)
         if len(homes) == 1:
             return self.top_level(homes[0], node)
+        if not homes and isinstance(node, keywords.PerhapsKeyword) and node.keywords.has(node.text):
+            return node.text
         if homes or node.text not in BUILTINS:
             raise AttncError
         return BUILTINS[node.text]

@@ -16,7 +16,7 @@ FIELDS: Mapping[str, tuple[str, ...]] = {
     ),
     "model": (
         *("decoder", "layers", "weights", "revision"),
-        *("positions", "media", "stop_tokens", "ignore"),
+        *("positions", "media", "stop_tokens", "pad_token", "ignore"),
     ),
     "cache": ("capacity", "form", "needs"),
     "target": (
@@ -32,8 +32,11 @@ REQUIRED: Mapping[str, Mapping[str, str]] = {
 
 @dataclass(frozen=True)
 class Keywords:
+    """The `late` ones came after a release, so a spec's own definition of such a name wins."""
+
     what: str
     choices: Sequence[str]
+    late: Sequence[str] = ()
 
     def has(self, text: str) -> bool:
         return options.spelling(text) in self.choices
@@ -41,7 +44,7 @@ class Keywords:
 
 @dataclass(frozen=True, eq=False)
 class PerhapsKeyword(tree.Name):
-    """A name where a keyword may stand, but which is none: if it is not defined, it is misspelt."""
+    """A name where a keyword may stand. If it is not defined, it is a late one or misspelt."""
 
     keywords: Keywords
 
@@ -50,7 +53,7 @@ CAPABILITIES = Keywords("capability", tuple(NAMES))
 _KEYWORDS = {
     "scores": Keywords("kind of scores", options.SCORES),
     "form": Keywords("form", options.FORMS),
-    "needs": Keywords("need", options.NEEDS),
+    "needs": Keywords("need", options.NEEDS, late=("engine", "speculation")),
     "provider": Keywords("provider", options.PROVIDERS),
     "dtype": Keywords("dtype", options.DTYPES),
     "cache_dtype": Keywords("cache dtype", options.CACHE_DTYPES),
@@ -74,7 +77,7 @@ def quote(node: tree.Node, keywords: Keywords) -> tree.Node:
     """Only what can become the result, or an item of it, is a keyword. A condition is not."""
     match node:
         case tree.Name(span, text):
-            if keywords.has(text):
+            if keywords.has(text) and options.spelling(text) not in keywords.late:
                 return tree.Literal(span, text)
             return node if keywords is _PIN else PerhapsKeyword(span, text, keywords)
         case tree.Literal(span, int() | float()) if keywords is _PIN:

@@ -198,6 +198,8 @@ class _Checker:
         elif len(homes) > 1:
             message = f"`{name.text}` is defined in both {homes[0].name} and {homes[1].name}"
             self._errors.append(error(message, name.span, "rename one, or drop an import"))
+        elif isinstance(name, keywords.PerhapsKeyword) and name.keywords.has(name.text):
+            return
         elif not homes and name.text not in BUILTINS and self._has_room():
             self._errors.append(self._unknown(name, called))
 

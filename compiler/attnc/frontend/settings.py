@@ -161,6 +161,11 @@ def read_cache(
         if (word := options.get("form")) is not None:
             form = choose("form", word, FORMS)
             fields.spans.pop("form", None)
+    with fields.gathering():
+        words = (word for item in options.get("needs") or () for word in item.split(","))
+        if asked := {choose("need", word, NEEDS) for word in words} - needs:
+            needs |= asked
+            fields.spans.pop("needs", None)
     fields.stop_if_any()
     return Cache(capacity, form, needs), fields.spans
 

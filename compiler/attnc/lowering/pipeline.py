@@ -27,6 +27,7 @@ from attnc.planning.decisions import Decision, decide
 from attnc.planning.genai import genai_needs, settle_logits
 from attnc.planning.request import Request, settle_capacity
 from attnc.planning.rings import RING
+from attnc.planning.serving import serving_abilities
 
 _FUSED_PROJECTIONS = "fused_projections"
 _NO_MEMORY_PATTERN: Rule[LoweredModel] = Rule(
@@ -71,7 +72,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
 
     largest = step_limits(request, lowered)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
-    abilities = limits.abilities(request, groups)
+    abilities = limits.abilities(request, groups) | serving_abilities(request, groups, logits)
     abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]

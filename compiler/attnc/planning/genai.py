@@ -8,12 +8,15 @@ from attnc.diagnostics import Diagnostic, warning
 from attnc.options import LOGITS, Logits, choose
 from attnc.planning.caches import CachePlan
 from attnc.planning.request import Request
+from attnc.planning.serving import SERVING
 from attnc.targets.table import NAMES
 
 
 def settle_logits(request: Request, asked: str | None) -> tuple[Logits, list[Diagnostic]]:
     if asked is not None:
         return choose("logits", asked, LOGITS), []
+    if any(map(request.needs, SERVING)):
+        return "all", []
     if request.io == "explicit" or request.target.supports("genai_last_logits"):
         return "last", []
     message = f"the model gives logits for every token: {request.target.lack('genai_last_logits')}"
@@ -33,6 +36,7 @@ def genai_needs(
         "genai_head_size_per_layer": len({group.head_dim for group in model.groups}) > 1,
         "genai_kv_heads_per_layer": len({group.kv_heads for group in model.groups}) > 1,
         "genai_short_buffers": any(planned.update == "ring" for planned in groups),
+        **{f"genai_{need}": request.needs(need) for need in SERVING},
     }
     names = [name for name, is_used in used.items() if is_used]
     problems = []

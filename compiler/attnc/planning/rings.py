@@ -46,6 +46,7 @@ def _decide(request: Request, group: Group, facts: MaskFacts, form: Form) -> Dec
         (_slots(request, facts, form) >= request.capacity, "it would save nothing"),
         (form == "internal", "the internal cache grows"),
         (request.needs("rewind"), "the spec needs `rewind`"),
+        (request.needs("speculation"), "`speculation` rewinds after each wrong guess"),
         (group.scores, "the group gives its scores"),
         (gqa and request.borrows(group), "GroupQueryAttention cannot lend a short cache"),
         (gqa and masks.blocks_of(group.mask), "a block rules out GroupQueryAttention's own window"),
