@@ -36,7 +36,9 @@ def test_messages(handmade, snapshot):
     lines = []
     for function, wrong in [
         (attnc.bench, {"batch": 2.0}),
+        (attnc.bench, {"batch": True}),
         (attnc.bench, {"lengths": 128}),
+        (attnc.Chat, {"top_k": 2.5}),
         (attnc.explain, {"features": ["a"]}),
         (attnc.explain, {"features": {"a": "off"}}),
         (attnc.explain, {"without": "ring"}),

@@ -132,9 +132,12 @@ def test_recompiling_a_loaded_model_by_windows_rules(handmade, states, monkeypat
 
     loaded = (handmade.out / "model.onnx.data").stat().st_ino
     with monkeypatch.context() as windows:
-        windows.setattr(standin, "exchange", no_exchange)
+        windows.setattr(standin, "MAY_SWAP", False)
         windows.setattr(os, "unlink", guarded(os.unlink, 0))
         windows.setattr(os, "replace", guarded(os.replace, *([1] if movable else [0, 1])))
+        for options in ({"capacity": 32}, {}):  # these keep the data file
+            assert attnc.compile(handmade.spec, handmade.out, **options).written
+            assert not litter(handmade)
         if movable:
             for options, state in ((NEW, 1), ({}, 0), (NEW, 1)):
                 attnc.compile(handmade.spec, handmade.out, **options)

@@ -83,7 +83,7 @@ def test_refusals(tmp_path, snapshot):
         ({}, {"io": "explicit", "form": "internal"}),
         ({}, {"io": "explicit", "ort": "1.24"}),
         ({"mask": "window(8)"}, {}),
-        ({"mask": "causal or k - k != 0"}, {"capacity": "128k"}),
+        ({"mask": "causal or (k - k) % 7 != 0"}, {"capacity": "128k"}),
         ({"mask": "causal and q * q * q * q * q > k"}, {"capacity": "8k"}),
         ({"mask": " or ".join(["causal", *(f"prefix({n})" for n in range(2, 7))])}, {}),
         ({"mask": "causal or prefix(65)"}, {}),

@@ -63,7 +63,7 @@ def profiled(
     logs_kernels = BACKENDS[device].separate_device
     severity = native_log.VERBOSE if logs_kernels else native_log.WARNING
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         options.profile_file_prefix = str(Path(scratch, "profile"))
         with native_log.captured(severity) as warm_up:
             driver = Driver(folder, provider=device, max_length=room, session_options=options)
@@ -85,7 +85,7 @@ def _in_genai(
     contract, taken = foreign.contract, {foreign.tokens["pad"], *foreign.tokens["stop"]}
     prompt = plain_prompt(contract, length, tokens, taken)
     device = chosen_provider(provider, contract["provider"])
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         prefix = str(Path(scratch, "profile"))
         options = {"enable_profiling": prefix, "log_severity_level": native_log.WARNING}
         with native_log.captured(native_log.WARNING) as warm_up:

@@ -14,6 +14,7 @@ from attnc.commands.arguments import (
     refuse_overrides,
     require_positive,
 )
+from attnc.commands.typechecks import checked
 from attnc.options import Options, StrPath, check_names
 from attnc.runtime.conversation import Conversation
 from attnc.runtime.genai_session import GenaiSession
@@ -30,6 +31,7 @@ class Chat:
     `progress` receives warnings and notes. Raises `AttncError`.
     """
 
+    @checked
     def __init__(
         self,
         model: StrPath,

@@ -9,7 +9,7 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from attnc.diagnostics import error
 from attnc.options import Options
@@ -23,13 +23,14 @@ _NAMES = {
     Callable: "a function",
     Mapping: "a dictionary",
 }
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _WrongTypeError(Exception):
     pass
 
 
-def checked(function: Callable[..., Any]) -> Callable[..., Any]:
+def checked(function: _Function) -> _Function:
     """The function, refusing wrong types. NumPy's numbers and any iterable become Python's own."""
     signature = inspect.signature(function)
 
@@ -43,11 +44,11 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
             elif kind == inspect.Parameter.VAR_KEYWORD:
                 bound.arguments[name] = checked_options(value)
             else:
-                bound.arguments[name] = _argument(name, value, hints[name])
+                bound.arguments[name] = _argument(name, value, hints.get(name, Any))
         return function(*bound.args, **bound.kwargs)
 
     wrapper.__module__ = "attnc"  # where pickle finds it
-    return wrapper
+    return cast(_Function, wrapper)
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _argument(name: str, value: Any, hint: Any) -> Any:
     try:
-        return _converted(value, hint)
+        return [] if value is None and _is_list(get_origin(hint)) else _converted(value, hint)
     except _WrongTypeError:
         wanted, advice = _described(hint), None
         if isinstance(value, str | os.PathLike) and wanted.startswith("a list"):
@@ -82,8 +83,9 @@ def _converted(value: Any, hint: Any) -> Any:
         if value is None or (isinstance(value, numbers.Integral) or _is_flag(value)):
             return value if value is None else bool(value)
     elif kind in (int, float):
-        if isinstance(value, numbers.Integral if kind is int else numbers.Real):
-            return kind(value)
+        number = numbers.Integral if kind is int else numbers.Real
+        if isinstance(value, number) and not isinstance(value, bool):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
     elif kind is Mapping:
         if isinstance(value, Mapping):
             return {_converted(k, parts[0]): _converted(v, parts[1]) for k, v in value.items()}

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from attnc import manifest
 from attnc.diagnostics import AttncError
-from attnc.output.system import exchange, locked
+from attnc.output.system import MAY_SWAP, exchange, locked
 
 NEW = "new"  # the part of the stage that holds the files to move in
 
@@ -33,8 +33,9 @@ def stand_in(folder: Path, stage: Path, leave_out: Collection[str]) -> Iterator[
     """
     with ExitStack() as undo:
         try:
-            if len(list(islice(folder.rglob("*"), _MOST_LINKS))) == _MOST_LINKS:
-                raise OSError("too many files to link")
+            # Windows could not even remove a link to a loaded model's data file.
+            if not MAY_SWAP or len(list(islice(folder.rglob("*"), _MOST_LINKS))) == _MOST_LINKS:
+                raise OSError("no swap, or too many files to link")
             twin = Path(tempfile.mkdtemp(prefix=_prefix(folder), dir=folder.parent))
             undo.callback(_remove, twin, folder, stage.name)
             # A compile that arrives during the swap must wait, whichever folder it meets.

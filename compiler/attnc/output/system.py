@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+MAY_SWAP = sys.platform != "win32"
+
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
@@ -58,7 +60,7 @@ def _lock(folder: Path) -> int | None:
 
 def exchange(one: Path, other: Path) -> None:
     """Swap two folders in one step, or raise OSError."""
-    library = None if sys.platform == "win32" else ctypes.CDLL(None, use_errno=True)
+    library = ctypes.CDLL(None, use_errno=True)
     a, b = os.fsencode(one), os.fsencode(other)
     if rename := getattr(library, "renameat2", None):
         failed = rename(_AT_FDCWD, a, _AT_FDCWD, b, _SWAP)

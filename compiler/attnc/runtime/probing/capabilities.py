@@ -63,7 +63,7 @@ def _probe_case(name: str, case: NodeCase, target: Target) -> ProbeResult:
 
 
 def _stays_fused(case: NodeCase, opset: int, target: Target) -> ProbeResult:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file = Path(folder, "optimised.onnx")
         result = attempt(case, opset, target.provider, save_optimised=file, expanded=True)
         if result.outcome != "right" or case.op in (operators := operators_in(file)):
