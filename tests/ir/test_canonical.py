@@ -22,9 +22,19 @@ def rebuilt(value, change, known):
     if type(value) not in canonical._KINDS:
         return value
     if id(value) not in known:
-        parts = [rebuilt(getattr(value, f.name), change, known) for f in dataclasses.fields(value)]
+        parts = [
+            rebuilt(getattr(value, f.name), change, known)
+            for f in dataclasses.fields(value)
+            if f.init
+        ]
         known[id(value)] = change(type(value), parts)
     return known[id(value)]
+
+
+def dataclasses_below(base):
+    for kind in base.__subclasses__():
+        yield from [kind] if dataclasses.is_dataclass(kind) else []
+        yield from dataclasses_below(kind)
 
 
 @pytest.fixture
@@ -80,10 +90,7 @@ def test_a_new_class_is_known_by_the_name_that_it_states():
 def test_every_operation_and_node_has_a_name_of_its_own(base, kinds):
     for module in pkgutil.iter_modules(attnc.ir.__path__, "attnc.ir."):
         importlib.import_module(module.name)
-    own = [
-        k for k in base.__subclasses__() if k.__module__.startswith(("attnc.ir", "attnc.syntax"))
-    ]
+    packages = ("attnc.ir.", "attnc.syntax.")
+    own = [kind for kind in dataclasses_below(base) if kind.__module__.startswith(packages)]
     names = [kinds[k].split()[0] if k in kinds else vars(k).get("digest_name") for k in own]
-    assert [
-        k for k, name in zip(own, names, strict=True) if not name or names.count(name) > 1
-    ] == []
+    assert None not in names and len(set(names)) == len(names), dict(zip(own, names, strict=True))

@@ -3,11 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnx
+import onnx_ir
 import pytest
 import yaml
 
 import attnc
+from attnc.locking import older
 from attnc.locking.record import record
 from tests.support.built import command
 from tests.support.handmade import contents
@@ -33,10 +34,8 @@ def test_it_records_each_target_and_the_operators_that_compile_writes(spec):
     targets = locked(spec)["targets"]
     assert attnc.lock(spec.spec).name == "model.kv.lock" and list(targets) == ["cpu", "gpu"]
     folder = attnc.compile(spec.spec, spec.out, target="gpu", no_weights=True).folder
-    written = [
-        node.op_type
-        for node in onnx.load(folder / "model.onnx", load_external_data=False).graph.node
-    ]
+    graph = onnx_ir.load(folder / "model.onnx").graph
+    written = [node.op_type for node in onnx_ir.traversal.RecursiveGraphIterator(graph)]
     recorded = targets["gpu"]["graphs"]["model.onnx"]
     assert recorded == {"nodes": len(written), "operators": {o: written.count(o) for o in written}}
     assert attnc.check(spec.spec, locked=True).ok
@@ -77,9 +76,9 @@ def test_a_change_of_mathematics_alone_makes_it_stale(spec, old, new):
 
 
 def test_a_mask_of_the_same_size_makes_it_stale(spec):
-    spec.edit("k <= q", "k <= q and (k % 2 == 0 or k == q)")
+    spec.edit("k <= q", "k <= q and q - k != 5")
     attnc.lock(spec.spec)
-    spec.edit("k % 2", "k % 3")
+    spec.edit("!= 5", "!= 6")
     assert {c.path for c in attnc.check(spec.spec, locked=True).changes} == {("mathematics",)}
 
 
@@ -125,6 +124,8 @@ def as_released(data):
     del data["canonical_form"]
     for target in data["targets"].values():
         del target["weights"], target["revision"]
+        for part in (target, *target["attention"].values()):
+            part["optimisations"] = sorted(older._FIRST_OPTIMISATIONS & {*part["optimisations"]})
 
 
 @pytest.mark.parametrize("new", ['"other"', '"checkpoint", revision = "v2"'])

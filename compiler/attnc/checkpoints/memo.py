@@ -22,8 +22,8 @@ def remember(key: str, answer: list[str]) -> None:
     with suppress(OSError, RuntimeError):  # a home folder may be read-only, or unknown
         file = _file(key)
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
-            json.dump(answer, draft)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            draft.write(json.dumps(answer).encode())
         Path(draft.name).replace(file)
 
 
