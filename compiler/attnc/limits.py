@@ -17,5 +17,6 @@ BLOCKS = 128  # of each of attention groups, targets and features
 LAYERS = 1024
 HEADS = 1024
 HEAD_DIM = 4096
+TAPS = 64  # of a convolution
 EXPERTS = 4096  # in a layer
 MISTAKES = 20  # shown at once

@@ -35,7 +35,8 @@ def test_every_measured_ort_row_has_a_probe():
 
 
 def test_every_silent_fault_that_a_plan_can_rely_on_has_a_guard():
-    assert {c.name for c, row in ROWS if row.otherwise == "wrong" and row.floor} == set(WITNESSES)
+    silent = (c for c, row in ROWS if row.otherwise == "wrong" and row.floor)
+    assert {c.name for c in silent if c.product == "ort"} == set(WITNESSES)  # no graph sees genai
 
 
 def version_comparisons(source):

@@ -12,11 +12,13 @@ from attnc.emission.forms.internal import Internal
 from attnc.emission.forms.maskless import Maskless
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.int8_cache import Scaling
+from attnc.emission.recurrent import Recurrent
 from attnc.emission.static.attention import StaticAttention
 from attnc.emission.step import Step
 from attnc.emission.tensors import TensorEmitter, scope_of
 from attnc.ir import program as p
 from attnc.ir.attention import Layer
+from attnc.ir.recurrent import Convolve, Recur
 from attnc.lowering.plan import GroupPlan, Plan
 from attnc.lowering.program import Instruction, PackedAttend
 from attnc.options import Form
@@ -49,6 +51,7 @@ class _Decoder:
         self._emitter = TensorEmitter(self._b, plan)
         context = Context(self._step)
         self._forms = {planned.group: _form(context, planned) for planned in plan.groups}
+        self._recurrent = Recurrent(self._step, self._emitter.weights)
         self._values: dict[p.Tensor, Value] = {}
         self._last_rows: dict[p.Tensor, Value] = {}
 
@@ -58,6 +61,7 @@ class _Decoder:
             if not isinstance(tensor.op, p.Constant):
                 with b.scope(scope_of(tensor)):
                     self._values[tensor] = self._emit(plan.instructions[tensor])
+        self._recurrent.pass_on_unread()
         with b.scope("/logits"):
             every, vocab = plan.logits == "all", plan.model.vocab
             rows = self._rows(program.result, not every)
@@ -75,6 +79,13 @@ class _Decoder:
                 return b("Reshape", self._step.ids, [-1])
             case p.Input():
                 return b("Reshape", self._step.position_ids(False), [-1])
+            case Convolve() | Recur() as op:
+                operands = (
+                    self._emitter.convert(self._values[x], x, instruction.compute)
+                    for x in instruction.inputs
+                )
+                with b.scope("mix" if tensor.path else f"layers.{op.layer}"):
+                    return self._emitter.narrowed(instruction, self._recurrent.emit(op, *operands))
             case p.WithMedia():
                 shape = ("batch", "sequence", tensor.width)
                 embeds = b.input("inputs_embeds", instruction.compute, shape)

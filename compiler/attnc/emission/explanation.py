@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from attnc.emission.footprint import Footprint
@@ -15,6 +16,7 @@ def explanation(plan: Plan, memory: Footprint, *, verbose: bool) -> str:
     sections = [
         [heading(plan), *contrib(plan), *features],
         *(_group(plan, planned) for planned in plan.groups),
+        *([_recurrent(plan)] if plan.model.replaced_states else []),
         _memory(plan, memory),
         _abilities(plan),
         *(_mask(plan, planned) for planned in plan.groups),
@@ -43,6 +45,15 @@ def _group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
     for phase, expected in planned.kernels.items():
         yield f"  {label}{phase} kernel: {expected.kernel} ({expected.reason})"
     yield from (f"  {text}" for text in workarounds(planned))
+
+
+def _recurrent(plan: Plan) -> Iterator[str]:
+    yield f"recurrent state: {size(plan.state_bytes)} for each sequence, of any length"
+    layers = defaultdict(list)
+    for state in plan.model.replaced_states:
+        layers[state.part, state.shape].append(state.layer)
+    for (part, shape), indices in layers.items():
+        yield f"  {part} {list(shape)} in layers {ranges(indices)}"
 
 
 def _memory(plan: Plan, memory: Footprint) -> Iterator[str]:

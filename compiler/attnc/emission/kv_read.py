@@ -27,6 +27,6 @@ class KVRead:
     def attend(self, kernel: KernelEmitter, query: Value, cache: tuple[Value, ...]) -> Attended:
         if self.bounds:
             cache = tuple(kernel.b("Slice", part, *self.bounds, [2]) for part in cache)
-        key, value = cache
+        key, value = cache[0], cache[-1]  # a latent is both
         causal = self.mask is None and not kernel.single
         return kernel(query, key, value, self.mask, nonpad=self.nonpad, causal=causal)

@@ -30,6 +30,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "io": plan.io,
         "logits": plan.logits,
         "cache_bytes": sum(plan.cache_bytes(planned) for planned in plan.groups),
+        "state_bytes": plan.state_bytes,
         "weight_bytes": plan.storage.bytes,
         "groups": [_group_data(plan, planned) for planned in plan.groups],
         "decisions": _decision_data(plan.decisions),
@@ -105,6 +106,9 @@ def _totals(plan: Plan) -> Iterator[str]:
     full = sum(plan.cache_bytes(planned, plan.capacity) for planned in plan.groups)
     saving = f" ({size(full)} with full-length buffers)" if cache < full else ""
     yield f"  cache: {size(cache)} for each sequence of {plan.capacity} tokens{saving}"
+    if layers := {state.layer for state in plan.model.replaced_states}:
+        where = counted(len(layers), "layer")
+        yield f"  recurrent state: {size(plan.state_bytes)} for each sequence, in {where}"
     yield f"  weights: {size(plan.storage.bytes)}"
     yield from contrib(plan)
     yield "  " + ", ".join(f"{n}: {'no' if why else 'yes'}" for n, why in plan.abilities.items())
@@ -114,6 +118,7 @@ def contrib(plan: Plan) -> Iterator[str]:
     operators = {
         "gqa": "GroupQueryAttention",
         "skip_norm": "SkipSimplifiedLayerNormalization",
+        "linear_attention": "LinearAttention",
         "matmul_nbits": "MatMulNBits",
         "moe": "MoE",
         "qmoe": "QMoE",

@@ -11,6 +11,7 @@ from attnc.ir import program as p
 from attnc.ir.adapters import LowRank
 from attnc.ir.attention import Rotation
 from attnc.ir.experts import Experts
+from attnc.ir.head_linear import HeadLinear
 from attnc.ir.runs import Rotate
 from attnc.lowering.experts import FusedExperts
 from attnc.lowering.plan import Plan
@@ -124,6 +125,17 @@ def _experts(e: TensorEmitter, i: Instruction, op: Experts | FusedExperts, *inpu
         return e.narrowed(i, experts.split_form(e.b, e.weights, e.run, i, op, *inputs))
 
 
+def _head_linear(e: TensorEmitter, i: Instruction, op: HeadLinear, x: Value) -> Value:
+    """ONNX Runtime folds the weight's slice into a constant as it loads the graph."""
+    b, columns = e.b, op.weight.shape[1]
+    stacked = b("Reshape", e.weights.vector(op.weight, i.compute), [op.heads, -1, columns])
+    own = b("Slice", stacked, [op.start], [op.start + op.rows], [1])
+    matrices = own if op.transposed else b("Transpose", own, perm=[0, 2, 1])
+    x = b("Reshape", x, [-1, op.heads, op.rows if op.transposed else columns])
+    products = b("MatMul", b("Transpose", x, perm=[1, 0, 2]), matrices)
+    return b("Reshape", b("Transpose", products, perm=[1, 0, 2]), [-1, i.tensor.width])
+
+
 def _linear_add(e: TensorEmitter, i: Instruction, op: LinearAdd, x: Value, addend: Value) -> Value:
     with e.b.scope(f"{scope_of(op.linear)}/residual"):
         return e.weights.linear_onto(op.linear, x, addend)
@@ -175,6 +187,7 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Copy: lambda e, i, op, x: x,
     Experts: _experts,
     FusedExperts: _experts,
+    HeadLinear: _head_linear,
     LinearAdd: _linear_add,
     LowRank: _low_rank,
     NormOfSkip: lambda e, i, op, total: e.narrowed(i, e.norms_of_sums[total]),

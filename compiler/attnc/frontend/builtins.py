@@ -7,7 +7,16 @@ import math
 from collections.abc import Mapping
 
 from attnc.diagnostics import error
-from attnc.frontend import decoders, experts, formulas, operators, runs, tensors
+from attnc.frontend import (
+    decoders,
+    experts,
+    formulas,
+    head_linear,
+    operators,
+    recurrent,
+    runs,
+    tensors,
+)
 from attnc.frontend.calls import Call, Library, Run
 from attnc.frontend.kinds import (
     COUNT,
@@ -202,5 +211,7 @@ BUILTINS: Mapping[str, Value] = {
     **tensors.LIBRARY,
     **runs.LIBRARY,
     **experts.LIBRARY,
+    **recurrent.LIBRARY,
+    **head_linear.LIBRARY,
     **decoders.LIBRARY,
 }

@@ -18,6 +18,7 @@ def problems(
     found = [
         next(_shapes(model), None),
         next(_order(model, places, spans["decoder"]), None),
+        next(_repeated_states(model, places), None),
         *_media(model, places, spans),
         *_vocabulary(model, places),
         *(() if shrunk else _token_ids(model, spans)),
@@ -52,6 +53,16 @@ def _order(model: Model, places: Mapping[Tensor, Span], span: Span) -> Iterator[
         elif layer != expected:
             message = f"layer {layer.index} attends before layer {expected.index}"
             yield error(message, places[tensor])
+
+
+def _repeated_states(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
+    names = set()
+    for tensor in model.decoder.tensors:
+        for state in tensor.op.states:
+            if state.update == "replace" and state.name in names:
+                hint = "a layer may use `convolve` once and `recur` once; `concat` joins inputs"
+                yield error(f"layer {state.layer} has two of `{state.part}`", places[tensor], hint)
+            names.add(state.name)
 
 
 def _media(

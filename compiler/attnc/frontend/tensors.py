@@ -21,11 +21,13 @@ from attnc.frontend.kinds import (
     instance,
     list_of,
     optional,
+    whole,
 )
 from attnc.frontend.values import Builtin, Value, describe, is_number
 from attnc.ir import program as ops
 from attnc.ir.attention import Layer, PlainLayer
 from attnc.ir.program import Tensor, Weight
+from attnc.ir.runs import Concat, Spread
 
 LIBRARY = Library()
 
@@ -64,7 +66,7 @@ def named_weight(call: Call, name: str, *shape: int) -> Weight:
     return Weight(full, shape, call.span, call.evaluator.origin or call.span)
 
 
-def _part(call: Call, part: str, *shape: int) -> Weight:
+def named_part(call: Call, part: str, *shape: int) -> Weight:
     return named_weight(call, f"{call.get('name', TEXT)}.{part}".removeprefix("."), *shape)
 
 
@@ -117,8 +119,8 @@ def positions(call: Call) -> Value:
 def linear(call: Call) -> Value:
     x, width = call.get("x", TENSOR), call.get("width", COUNT)
     transposed = call.get("transposed", FLAG)
-    matrix = _part(call, "weight", *((x.width, width) if transposed else (width, x.width)))
-    bias = _part(call, "bias", width) if call.get("bias", FLAG) else None
+    matrix = named_part(call, "weight", *((x.width, width) if transposed else (width, x.width)))
+    bias = named_part(call, "bias", width) if call.get("bias", FLAG) else None
     return make(call, ops.Linear(matrix, bias, transposed), width, x)
 
 
@@ -139,8 +141,8 @@ def _norm(call: Call, kind: Any, *, bias: bool) -> Tensor:
     eps, offset = float(call.get("eps", POSITIVE)), float(call.get("offset", F32))
     if offset and not named:
         raise error("`offset` is added to a weight, so it needs a `name`", call.at("offset"))
-    scale = _part(call, "weight", per) if named else None
-    shift = _part(call, "bias", per) if named and bias else None
+    scale = named_part(call, "weight", per) if named else None
+    shift = named_part(call, "bias", per) if named and bias else None
     return make(call, ops.Norm(kind, scale, shift, eps, per, offset), x.width, x)
 
 
@@ -160,7 +162,7 @@ def width(call: Call) -> Value:
     return call.get("x", TENSOR).width
 
 
-@LIBRARY.function("layer", "query", key=None, value=None, sinks=None)
+@LIBRARY.function("layer", "query", key=None, value=None, sinks=None, value_dim=None, latent=None)
 def attend(call: Call) -> Value:
     if isinstance(plain := call.given["layer"].value, PlainLayer):
         message = f'layer {plain.index} is the text "{plain.name}", so it does not attend'
@@ -168,28 +170,51 @@ def attend(call: Call) -> Value:
         raise error(message, call.span, hint)
     layer = call.get("layer", instance("one of the decoder's `layers`", Layer))
     group = layer.group
-    heads = {"query": group.heads, "key": group.kv_heads, "value": group.kv_heads}
-    passed = [name for name in ("key", "value") if call.given[name].value is not None]
+    value_dim = call.get("value_dim", optional(whole(1, group.head_dim))) or group.head_dim
+    passed = [name for name in ("key", "value", "latent") if call.given[name].value is not None]
+    if latent := "latent" in passed:
+        if len(passed) > 1:
+            raise error("`latent` is the key and the value, so give neither", call.at("latent"))
+        if group.rope:
+            hint = "give the group no `rope`, and use `rotate` on the parts that turn"
+            raise error(f"group `{group.name}` would rotate the latent", call.at("latent"), hint)
     if layer.lender is not None and passed:
         hint = "pass only `query` when `layer.borrows`, or take `borrow` out of `layers`"
         raise error(f"layer {layer.index} borrows its cache, but gets its own", call.span, hint)
-    if layer.lender is None and len(passed) < 2:
+    if layer.lender is None and len(passed) < 2 and not latent:
         message = f"layer {layer.index} owns a cache, so it needs `key` and `value`"
         raise error(message, call.span)
     inputs = []
     for name in ("query", *passed):
         inputs.append(tensor := call.get(name, TENSOR))
-        if tensor.width != heads[name] * group.head_dim:
+        heads = group.heads if name == "query" else group.kv_heads
+        size = value_dim if name == "value" else group.head_dim
+        if tensor.width != heads * size:
             raise error(
                 f"`{name}` has width {tensor.width}, but group `{group.name}` needs "
-                f"{heads[name] * group.head_dim}: {heads[name]} heads of {group.head_dim}",
+                f"{heads * size}: {heads} heads of {size}",
                 call.at(name),
             )
     sinks = call.get("sinks", optional(WEIGHT))
     if sinks and sinks.shape != (group.heads,):
         message = f"`sinks` has the shape {list(sinks.shape)}, but needs [{group.heads}]"
         raise error(message, call.at("sinks"), "it holds one logit for each query head")
-    return make(call, ops.Attend(layer, sinks), inputs[0].width, *inputs)
+    if latent:
+        inputs.append(inputs[1])
+    elif passed and value_dim < group.head_dim:
+        inputs[2] = _widened(call, inputs[2], group.kv_heads, group.head_dim)
+    result = make(call, ops.Attend(layer, sinks, latent), inputs[0].width, *inputs)
+    if value_dim == group.head_dim:
+        return result
+    return make(call, ops.Slice(0, group.head_dim), group.heads * value_dim, result)
+
+
+def _widened(call: Call, value: Tensor, heads: int, head_dim: int) -> Tensor:
+    """genai and the kernels want a value as wide as its key. The filling is cut from the result."""
+    own = value.width // heads
+    first = make(call, ops.Slice(0, own), heads, value)
+    filling = make(call, Spread(head_dim - own, 1), heads * (head_dim - own), first)
+    return make(call, Concat(heads), heads * head_dim, value, filling)
 
 
 @LIBRARY.function("x")

@@ -103,6 +103,11 @@ class Model:
         return tuple(state for tensor in self.decoder.tensors for state in tensor.op.states)
 
     @property
+    def replaced_states(self) -> tuple[State, ...]:
+        """Those of convolutions and recurrences."""
+        return tuple(state for state in self.states if state.update == "replace")
+
+    @property
     def blocks(self) -> tuple[masks.Blocks, ...]:
         """The kinds of block that any mask or bias uses."""
         return masks.blocks_of(*(e for group in self.groups for e in (group.mask, group.bias)))

@@ -165,10 +165,12 @@ class Attend(Op):
     """Inputs are Q, K and V before rotation, or Q alone if the layer borrows its cache.
 
     `sinks` has a logit for each head, which joins the softmax and adds nothing to the result.
+    With `latent`, K and V are one tensor, and the group does not rotate it.
     """
 
     layer: Layer
     sinks: Weight | None = None
+    latent: bool = False
 
     mixes_rows = True
 

@@ -151,6 +151,7 @@ def _rule(
         yield request.spec.cache.form != "auto", f"the {planned.form} form was asked for"
         if found := gqa_cannot_express(planned.group, planned.facts):
             yield True, found[1]
+        yield bool(planned.homes), "it needs a key and a value buffer, and a latent has one"
         yield from against(request, planned)
         yield without_contrib(request)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
+from attnc.lowering.recurrent import recurrent_limits, ruled_out
 from attnc.lowering.schedule import GqaKernel, GroupPlan
 from attnc.options import Need
 from attnc.planning.request import Request
@@ -35,6 +36,7 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
         "beams": None if grows else "genai's beam search cannot use fixed buffers",
         "rewind": rewind,
         "graph_capture": capture,
+        **ruled_out(request),
     }
 
 
@@ -87,6 +89,7 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
             "A block's tokens must arrive in one step. A one-token step is a block of its own, "
             "so a block fed token by token is not noticed. Leave genai's chunk_size unset."
         )
+    yield from recurrent_limits(request)
     yield from request.backend.limits(request.target, fixed)
 
 

@@ -14,6 +14,7 @@ from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import LoweredModel
+from attnc.lowering.recurrent import recurrence_capabilities
 from attnc.lowering.rules import Rule, apply_rules
 from attnc.lowering.schedule import GroupPlan
 from attnc.lowering.skip_norms import SKIP_NORMS
@@ -25,6 +26,7 @@ from attnc.options import IOS, Logits, Options, choose
 from attnc.planning.caches import plan_caches
 from attnc.planning.decisions import Decision, decide
 from attnc.planning.genai import genai_needs, settle_logits
+from attnc.planning.latents import PAIRED_LATENTS
 from attnc.planning.request import Request, settle_capacity
 from attnc.planning.rings import RING
 from attnc.planning.serving import serving_abilities
@@ -56,7 +58,13 @@ RULES = (
     SKIP_NORMS,
 )
 # What `--without` can switch off.
-NAMES = (_FUSED_PROJECTIONS, RING, *(r.name for r in RULES), *(r.name for r in attention.RULES))
+NAMES = (
+    _FUSED_PROJECTIONS,
+    RING,
+    PAIRED_LATENTS,
+    *(r.name for r in RULES),
+    *(r.name for r in attention.RULES),
+)
 
 
 def make_plan(spec: Spec, options: Options) -> Plan:
@@ -71,12 +79,18 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     lowered = _lower_model(request, groups, logits)
 
     largest = step_limits(request, lowered)
+    from_recurrences = recurrence_capabilities(request)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups) | serving_abilities(request, groups, logits)
     abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
-    relies_on = {*lowered.relies_on, *from_genai, *(n for g in groups for n in g.relies_on)}
+    relies_on = {
+        *lowered.relies_on,
+        *from_genai,
+        *from_recurrences,
+        *(n for g in groups for n in g.relies_on),
+    }
     return Plan(
         spec=spec,
         target=replace(request.target, contrib=request.contrib),

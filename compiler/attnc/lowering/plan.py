@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +74,12 @@ class Plan:
         """Whether no cache grows."""
         return all(planned.update != "append" for planned in self.groups)
 
+    @property
+    def state_bytes(self) -> int:
+        """Bytes of one sequence's convolution and recurrent states."""
+        replaced = (state for state in self.states if state.update == "replace")
+        return sum(math.prod(s.shape) * DTYPE_BYTES[s.dtype or self.target.dtype] for s in replaced)
+
     def uses(self, name: str) -> bool:
         return any(d.on and d.name == name for d in self.decisions)
 
@@ -84,4 +91,4 @@ class Plan:
             * planned.group.head_dim
             * DTYPE_BYTES[self.target.cache_dtype]
         )
-        return row * (slots or planned.slots) * len(planned.owners)
+        return row * (slots or planned.slots) * (len(planned.owners) - len(planned.homes) // 2)

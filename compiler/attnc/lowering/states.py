@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.ir.state import State
+from attnc.lowering.recurrent import unread_states
 from attnc.lowering.schedule import GroupPlan
 from attnc.planning.request import Request
 
@@ -17,6 +18,8 @@ def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State,
         state = replace(state, dtype=state.dtype or request.target.dtype)
         if state.update == "append":
             planned, (heads, _, width) = owners[state.layer], state.shape
+            if planned.buffers_of(state.layer)[0][0] != state.layer:
+                continue  # its latent is in another layer's buffer
             state = replace(
                 state,
                 dtype=request.target.cache_dtype,
@@ -29,4 +32,4 @@ def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State,
                 else planned.facts.reach,
             )
         states.append(state)
-    return tuple(states)
+    return (*states, *unread_states(request, states))

@@ -15,8 +15,10 @@ from typing import Literal
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.ir.experts import Experts, Stack
+from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight, compares
+from attnc.ir.recurrent import Convolve
 from attnc.lowering.quantisation import Packing, choose_packings, heads_of, matrix_of
 from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
@@ -347,6 +349,10 @@ def _vector_uses(tensors: Sequence[Tensor], dtype: DType) -> Iterator[tuple[Weig
                 yield tensor.op.bias, "f32", 0.0
         if isinstance(tensor.op, Attend) and tensor.op.sinks:
             yield tensor.op.sinks, "f32", 0.0
+        if isinstance(tensor.op, HeadLinear):
+            yield tensor.op.weight, "f32" if tensor.in_f32 else dtype, 0.0
+        if isinstance(tensor.op, Convolve):
+            yield from ((weight, dtype, 0.0) for weight in tensor.op.weights)
         for operand in tensor.inputs:
             if isinstance(operand.op, Constant) and isinstance(operand.op.value, Weight):
                 wide = tensor.in_f32 or compares(tensor.op)

@@ -9,6 +9,7 @@ from attnc.ir import program as p
 from attnc.ir import runs
 from attnc.ir.experts import Experts
 from attnc.ir.model import Model
+from attnc.ir.recurrent import Recur
 from attnc.lowering.program import Copy, Instruction, LoweredModel, Number
 from attnc.lowering.rules import Rule
 from attnc.options import DType
@@ -39,7 +40,9 @@ def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:
     if isinstance(op, p.Input):
         element = "f32" if tensor.width else "i64"
     compute = element
-    if op.mixes_rows and tensor.inputs:
+    if isinstance(op, Recur):
+        compute = "f32"  # rounding would build up in the state, and the CPU has no other kernel
+    elif op.mixes_rows and tensor.inputs:
         compute = dtype  # as caches and the embedding graph's output are
     elif isinstance(op, p.Norm):
         compute = "f32"  # the square of an ordinary activation overflows f16

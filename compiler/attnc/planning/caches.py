@@ -12,6 +12,7 @@ from attnc.ir.state import Update
 from attnc.options import Form
 from attnc.planning.decisions import Decision
 from attnc.planning.forms import Choice, choose_forms, needed
+from attnc.planning.latents import pair_latents
 from attnc.planning.request import Request
 from attnc.planning.rings import decide_rings, ring_capabilities
 from attnc.planning.workarounds import Workaround, work_around
@@ -19,7 +20,10 @@ from attnc.planning.workarounds import Workaround, work_around
 
 @dataclass(frozen=True)
 class CachePlan:
-    """`slots` is the length of each cache at full capacity. `rejected` says why each form lost."""
+    """`slots` is the length of each cache at full capacity. `rejected` says why each form lost.
+
+    `homes` has the layer and the part of the one buffer of each layer that keeps only a latent.
+    """
 
     group: Group
     layers: tuple[Layer, ...]
@@ -34,6 +38,7 @@ class CachePlan:
     relies_on: tuple[str, ...]
     sinks: bool
     int8: bool
+    homes: Mapping[int, tuple[int, str]]
 
     @property
     def owners(self) -> tuple[Layer, ...]:
@@ -45,6 +50,10 @@ class CachePlan:
         group = self.group
         capped_sinks = self.sinks and bool(group.softcap or group.scores)
         return capped_sinks or self.uses("plain_attention")
+
+    def buffers_of(self, layer: int) -> tuple[tuple[int, str], ...]:
+        """The layer and the part that name each buffer which an owner writes."""
+        return (self.homes[layer],) if layer in self.homes else ((layer, "key"), (layer, "value"))
 
     def uses(self, name: str) -> bool:
         """Whether the named optimisation or workaround is in the graph."""
@@ -88,20 +97,22 @@ def _plan(
     relied_on += needed(request, group, facts, form)
     relied_on += ring_capabilities(group, facts, form) if ring.on else []
     relied_on += ["int8_cache"] if request.target.int8_cache else []
+    pairing, homes = pair_latents(request, group, form)
     return CachePlan(
         group=group,
-        layers=tuple(layer for layer in request.spec.model.layers if layer.group is group),
+        layers=tuple(layer for layer in request.spec.model.attending if layer.group is group),
         facts=facts,
         form=form,
         reason=choice.reason,
         rejected=choice.rejected,
         update="ring" if ring.on else "append" if form == "internal" else "scatter",
         slots=slots if ring.on else request.capacity,
-        decisions=(ring,),
+        decisions=(ring, *pairing),
         workarounds=workarounds,
         relies_on=tuple(relied_on),
         int8=request.target.int8_cache,
         sinks=request.has_sinks(group),
+        homes=homes,
     )
 
 

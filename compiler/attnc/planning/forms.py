@@ -186,7 +186,7 @@ def _refusal(
     obstacles: Mapping[Group, Mapping[Form, str | None]],
 ) -> AttncError:
     group = next(group for group, found in obstacles.items() if found[form])
-    layer = next(la for la in request.spec.model.layers if la.group is group)
+    layer = next(la for la in request.spec.model.attending if la.group is group)
     working = [
         other
         for other in ("external", "internal")

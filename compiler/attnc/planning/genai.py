@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from attnc.diagnostics import Diagnostic, warning
@@ -30,16 +31,22 @@ def genai_needs(
     if request.io == "explicit":
         return [], []
     model, target = request.spec.model, request.target
+    captures = request.needs("graph_capture") and request.backend.capture_option
+    owners = {state.layer for state in model.states if state.update == "append"}
     used = {
         "genai_last_logits": logits == "last",
-        "genai_cacheless_layers": any(layer.lender is not None for layer in model.layers),
+        "genai_cacheless_layers": len(owners) < len(model.layers) or any(p.homes for p in groups),
+        "genai_recurrent_state": bool(model.replaced_states),
+        "genai_recurrent_capture": bool(model.replaced_states and captures),
         "genai_head_size_per_layer": len({group.head_dim for group in model.groups}) > 1,
         "genai_kv_heads_per_layer": len({group.kv_heads for group in model.groups}) > 1,
         "genai_short_buffers": any(planned.update == "ring" for planned in groups),
         **{f"genai_{need}": request.needs(need) for need in SERVING},
     }
     names = [name for name, is_used in used.items() if is_used]
-    problems = []
+    shapes = Counter(part for part, _ in {(s.part, s.shape) for s in model.replaced_states})
+    uneven = sorted(part for part, count in shapes.items() if count > 1)
+    problems = [f"it needs every layer's `{part}` to have one shape" for part in uneven]
     if model.media and (name := f"genai_type_{model.media.genai_type}") in NAMES:
         names.append(name)
     elif model.media:

@@ -59,7 +59,7 @@ class Request:
         return need in self.spec.cache.needs
 
     def borrows(self, group: Group) -> bool:
-        layers = self.spec.model.layers
+        layers = self.spec.model.attending
         return any(layer.group is group and layer.lender is not None for layer in layers)
 
     def has_sinks(self, group: Group) -> bool:

@@ -185,6 +185,8 @@ def _distance(got: Array, want: Array) -> Array:
 def _departed_state(row: _Row, layer: int, inside: Inside, least: float) -> str | None:
     """`value` or `key`, if no slot of that cache holds what the last token should have left."""
     key_and_value = inside.last_key_and_value.get(layer, ())
+    if key_and_value and np.array_equal(*key_and_value):
+        return None  # a latent, whose buffer may have another layer's name
     for part, want in reversed([*zip(names.PARTS, key_and_value, strict=False)]):
         held = row.caches.get(names.past(layer, part))
         if held is not None and (held.shape[0], held.shape[-1]) == want.shape:

@@ -13,13 +13,16 @@ import numpy as np
 from attnc.ir import program as ops
 from attnc.ir.attention import Group, Layer
 from attnc.ir.experts import Experts
+from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Model
 from attnc.ir.program import Program, Tensor, Weight
+from attnc.ir.recurrent import Convolve, Recur
 from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
 from attnc.runtime.session import Array, MediaInputs
 from attnc.verification import numpy_masks
 from attnc.verification.inside import Inside, layer_outputs
 from attnc.verification.numpy_experts import mixed
+from attnc.verification.numpy_recurrent import convolved, recurred
 from attnc.verification.numpy_rows import rotated, within_rows
 
 _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
@@ -123,6 +126,16 @@ class _Run:
                 return mixed(
                     op, self.read, lambda x: _Run(self.read, x, {}).result(op.activate), *operands
                 )
+            case HeadLinear(weight, heads, start, rows, transposed):
+                own = self.read(weight).reshape(heads, -1, weight.shape[1])[:, start : start + rows]
+                x = _split(operands[0], heads)
+                result = x @ (own if transposed else own.transpose(0, 2, 1))
+                return np.asarray(result.transpose(1, 0, 2).reshape(-1, tensor.width))
+            case Convolve(weight=weight, bias=bias):
+                sums = convolved(operands[0], self.read(weight).astype(np.float64))
+                return np.asarray(sums + (self.read(bias) if bias else 0))
+            case Recur() as recurrence:
+                return recurred(recurrence, *operands)
             case ops.WithMedia():
                 merged = operands[0].copy()
                 for token, features in self.features.items():

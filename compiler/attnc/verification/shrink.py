@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,14 +17,18 @@ from attnc.ir import masks
 from attnc.ir import program as ops
 from attnc.ir.attention import Layer
 from attnc.ir.experts import Experts, Stack
+from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Checkpoint, Encoder, Model
 from attnc.ir.program import Program, Tensor, Weight
+from attnc.ir.recurrent import Convolve, Recur
 from attnc.runtime.session import Array
 
 _Node = TypeVar("_Node", bound=masks.Expression)
 _MOST_WEIGHTS = 100_000_000
 _LOGIT_SPREAD = 2.0
 _SCORE_SPREAD = 1.0
+_RECURRENCE_GAIN = 0.1  # a normalised recurrence amplifies rounding errors, as sharp scores do
+_SLOW_DECAY = (-1.0, 0.5)  # of a decay's logarithm and bias, so that a state outlasts a step
 
 
 def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Model:
@@ -96,7 +100,7 @@ def _with_layers(program: Program, layers: Mapping[int, Layer]) -> Program:
     for tensor in program.tensors:
         op = tensor.op
         if isinstance(op, ops.Attend):
-            op = ops.Attend(layers[op.layer.index])
+            op = replace(op, layer=layers[op.layer.index])
         copies[tensor] = replace(tensor, op=op, inputs=tuple(copies[x] for x in tensor.inputs))
     return Program(tuple(copies.values()))
 
@@ -113,6 +117,12 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
             group = tensor.op.layer.group
             natural = abs(group.scale) * math.sqrt(group.head_dim) or 1.0
             gains |= dict.fromkeys(tensor.inputs[:2], math.sqrt(_SCORE_SPREAD / natural))
+    recurred: set[Tensor] = set()  # results of a recurrence that no projection has read yet
+    for tensor in tensors:
+        if isinstance(tensor.op, ops.Linear) and tensor.inputs[0] in recurred:
+            gains[tensor] = _RECURRENCE_GAIN
+        elif isinstance(tensor.op, Recur) or recurred.intersection(tensor.inputs):
+            recurred.add(tensor)
     head = next((t for t in model.decoder.tensors[::-1] if isinstance(t.op, ops.Linear)), None)
 
     found: dict[Weight, tuple[float, float]] = {}
@@ -130,9 +140,15 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
             case Experts() as experts:
                 for stack in experts.stacks:
                     found[stack.weight] = 0, stack.inputs**-0.5 if stack.inputs > 1 else 0.3
+            case HeadLinear(weight):
+                found[weight] = 0, 1 / math.sqrt(weight.shape[1])
+            case Convolve(weight=weight):
+                found[weight] = 0, 1 / math.sqrt(weight.shape[-1])
+            case Recur():
+                found |= dict.fromkeys(_constants_behind(tensor.inputs[3]), _SLOW_DECAY)
             case ops.Constant(Weight() as weight):
                 found[weight] = 1.0, 0.05
-        if isinstance(tensor.op, ops.Linear | ops.Norm) and tensor.op.bias:
+        if isinstance(tensor.op, ops.Linear | ops.Norm | Convolve) and tensor.op.bias:
             found[tensor.op.bias] = 0, 0.3 * gain
     return found
 
@@ -141,6 +157,18 @@ def _mxfp4_noise(random: np.random.Generator, stack: Stack) -> Array:
     """The spread of any other matrix, to the nearest power of two."""
     scale = 2.0 ** -round(math.log2(mxfp4.VALUES.std() * math.sqrt(stack.inputs)))
     return np.asarray(random.choice(mxfp4.VALUES, stack.weight.shape) * scale, np.float32)
+
+
+def _constants_behind(tensor: Tensor) -> Iterator[Weight]:
+    """The weights in the arithmetic that gives a tensor, back to the nearest projections."""
+    seen, pending = {tensor}, [tensor]
+    while pending:
+        op, inputs = pending[-1].op, pending.pop().inputs
+        if isinstance(op, ops.Constant):
+            yield from op.weights
+        elif not op.weights:
+            pending += [x for x in inputs if x not in seen]
+            seen.update(inputs)
 
 
 def _noise(random: np.random.Generator, weight: Weight, on_grid: bool) -> Array:

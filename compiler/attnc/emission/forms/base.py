@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from attnc.emission import names
 from attnc.emission.blocks import BlockIds
-from attnc.emission.buffers import LinearBuffer, RingBuffer
+from attnc.emission.buffers import Buffer, Cache, LinearBuffer, RingBuffer
 from attnc.emission.graph import Shape, Value
 from attnc.emission.int8_cache import rounded
 from attnc.emission.kernel import Attended, KernelEmitter
@@ -19,7 +19,7 @@ from attnc.emission.tiles import Tiles
 from attnc.ir.attention import Layer
 from attnc.lowering.schedule import GroupPlan, Kernel
 
-Pair = tuple[Value, ...]  # keys and values, or neither
+Pair = tuple[Value, ...]  # keys and values, a latent that is both, or nothing
 
 
 @dataclass(frozen=True)
@@ -83,19 +83,20 @@ class CacheForm(Shared, ABC):
         """Cache this step's keys and values, and give [tokens, heads * head_dim]."""
 
     def declare_past(self, layer: Layer, length: str) -> tuple[Value, ...]:
-        shape = self._cache_shape(length)
-        return tuple(
-            self.b.input(names.past(layer.index, p), self.stored, shape) for p in names.PARTS
-        )
+        shape, buffers = self._cache_shape(length), self.planned.buffers_of(layer.index)
+        return tuple(self.b.input(names.past(*buffer), self.stored, shape) for buffer in buffers)
 
     def declare_present(self, layer: Layer, present: tuple[Value, ...], length: str) -> None:
-        for part, value in zip(names.PARTS, present, strict=True):
-            name = names.present(layer.index, part)
-            self.b.output(value, name, self.stored, self._cache_shape(length))
+        for buffer, value in zip(self.planned.buffers_of(layer.index), present, strict=True):
+            self.b.output(value, names.present(*buffer), self.stored, self._cache_shape(length))
 
     def as_stored(self, new: Pair) -> Pair:
         """A step's keys and values in the cache's type."""
         return tuple(rounded(self.b, x, self.dtype) for x in new) if self.planned.int8 else new
+
+    def write(self, buffer: Buffer, past: Pair, new: Pair) -> Cache:
+        """Put a step's keys and values in fixed buffers. A latent has one, for both."""
+        return buffer.write(past, self.as_stored(new[: len(past)]), self.group)
 
     def split_heads(self, given: Projections) -> tuple[Value, tuple[Value, ...]]:
         """Rotated Q, then rotated K and V if any, as [rows, heads, size, head_dim]."""

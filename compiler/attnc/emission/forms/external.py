@@ -67,7 +67,7 @@ class External(FixedForm):
         query, new = self.split_heads(projections)
         if not new:
             return query, Cache(before.buffers, before.tables or before.buffers)
-        return query, self._buffer.write(before.buffers, self.as_stored(new), self.group)
+        return query, self.write(self._buffer, before.buffers, new)
 
     def _last(self, query: Value, cache: Cache) -> Value:
         cases = self._one.cases(self._decoding(), query, cache.present, None, self.as_rows)

@@ -20,12 +20,13 @@ class Maskless(CacheForm):
         if layer.lender is None:
             past = self.declare_past(layer, buffer.axis)
             buffer.resemble(past[0])
-            cache = buffer.write(past, self.as_stored(new), self.group).present
+            cache = self.write(buffer, past, new).present
             self.declare_present(layer, cache, buffer.axis)
             if kernel.keys == "sliced":
                 cache = tuple(b("Slice", part, [0], buffer.furthest_end(), [2]) for part in cache)
             self._readable[layer.index] = cache
-        key, value = self._readable[layer.index if layer.lender is None else layer.lender]
+        cache = self._readable[layer.index if layer.lender is None else layer.lender]
+        key, value = cache[0], cache[-1]  # a latent is both
         # The kernel puts the last query at nonpad - 1, so the count includes this step's pads.
         nonpad = self.step.length() if single else self.step.end()
         attended = self.emitter(kernel, single)(query, key, value, None, nonpad=nonpad, causal=True)

@@ -49,7 +49,8 @@ class StaticAttention(FixedForm):
                 then_branch=then,
                 else_branch=otherwise,
             )
-            attended, present, own = Attended(result), tuple(rest[:2]), tuple(rest[2:])
+            attended, count = Attended(result), len(before.buffers)
+            present, own = tuple(rest[:count]), tuple(rest[count:])
         else:
             present, own = self._write_several(self.step, new, before.buffers)
             attended = self._without_branches(
@@ -129,7 +130,8 @@ class StaticAttention(FixedForm):
         mask = self.views.mask(emitter)
         if kernel.keys == "tiles":
             rows = self.views.of(emitter)
-            key, value = (b("Gather", t, rows["keys"]) for t in tables or map(self._flat, cache))
+            taken = [b("Gather", t, rows["keys"]) for t in tables or map(self._flat, cache)]
+            key, value = taken[0], taken[-1]
             query = b("Gather", self._flat(query), rows["queries"])
             result = replace(emitter, transposes=False)(query, key, value, mask).result
             return Attended(b("Gather", self._flat(result), rows["results"]))
@@ -140,10 +142,10 @@ class StaticAttention(FixedForm):
         return emitter(self._by_head(query), key, value, mask, nonpad=nonpad, causal=not mask)
 
     def _keys(self, step: Step, emitter: KernelEmitter, cache: Pair) -> Pair:
-        if emitter.kernel.keys == "all":
-            return cache
-        stop = self.views.keys_read(step, emitter.kernel)
-        return tuple(self.b("Slice", part, [0], stop, [2]) for part in cache)
+        if emitter.kernel.keys != "all":
+            stop = self.views.keys_read(step, emitter.kernel)
+            cache = tuple(self.b("Slice", part, [0], stop, [2]) for part in cache)
+        return cache[0], cache[-1]
 
     def _rotated(self, given: Projections) -> tuple[Value, Pair]:
         b, group = self.b, self.group

@@ -14,6 +14,7 @@ from attnc.emission.single_node import Array, NodeCase
 from attnc.options import DType
 from attnc.runtime.probing import contrib, oracle
 from attnc.runtime.probing.experts import experts_case
+from attnc.runtime.probing.recurrent import linear_attention_cases
 
 _NUMPY: Mapping[DType, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _TOLERANCE: Mapping[DType, float] = {"f32": 2e-4, "f16": 1e-2, "bf16": 5e-2}
@@ -221,6 +222,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_int8": lambda c: [contrib.gqa_int8(c.random, c.typed, c.gqa())],
     "int8_cache": lambda c: contrib.int8_cache(c.typed, c.scatter("circular", [6, 23])),
     "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
+    "linear_attention": lambda c: linear_attention_cases(),
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
     "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],
     "qmoe": lambda c: [c.experts("swiglu", 4, active=1), c.experts("swiglu", 8)],
