@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import ml_dtypes
@@ -48,14 +49,15 @@ def reach(model, group):
     return analyse(group.mask, group.heads, model.positions).reach
 
 
-def write_random_weights(model, file):
+def write_random_weights(model, file, prefix="model."):
     """In bf16, from a short run of noise that repeats. Norms multiply by 1. Gives the size."""
     ops = (tensor.op for tensor in model.decoder.tensors)
     norms = {op.weight: 1 - op.offset for op in ops if isinstance(op, Norm)}
     header, end = {}, 0
     for weight in model.weights:
         start, end = end, end + 2 * math.prod(weight.shape)
-        header[weight.name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
+        name = re.sub(r"^model\.", prefix, weight.name)
+        header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     random = np.random.default_rng(0)
     noise = random.normal(0, 0.02, 4_000_037).astype(ml_dtypes.bfloat16)

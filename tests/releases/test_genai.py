@@ -44,6 +44,7 @@ def test_the_config_generates_in_the_oldest_genai_that_it_allows(pin, name):
 _NEEDING = {
     "genai_last_logits": ("llama", {}, True),
     "genai_cacheless_layers": ("gemma4-e", {"global_head_dim": 16, "head_dim": 16}, True),
+    "genai_recurrent_state": ("lfm2", {}, True),
     "genai_head_size_per_layer": ("gemma4-e", {}, True),
     "genai_kv_heads_per_layer": ("gemma4-31b", {}, True),
     "genai_short_buffers": ("mistral", {}, False),
@@ -57,7 +58,11 @@ _OFFERS = {
     "genai_engine": ("Engine", "create_request"),
     "genai_speculation": ("GeneratorParams", "set_speculative_options"),
 }
-_ROWS = [name for name, row in table.CAPABILITIES.items() if row.product == "genai"]
+_ROWS = [
+    name
+    for name, capability in table.CAPABILITIES.items()
+    if capability.product == "genai" and capability.rows[0].basis == "measured"
+]
 
 
 @pytest.mark.parametrize("capability", _OFFERS)

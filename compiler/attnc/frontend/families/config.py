@@ -17,6 +17,7 @@ from attnc.diagnostics import AttncError, Diagnostic, error, warning
 
 UNSET: Any = object()
 _LONGEST_QUOTE = 60
+_INFINITE = (math.inf, {"__float__": "Infinity"})  # transformers 5 writes the second
 
 
 def quote(value: object) -> str:
@@ -158,6 +159,15 @@ class Config:
         if not (isinstance(values, list) and all(map(_is_index, values))):
             raise self._wrong(key, "a list of whole numbers")
         return [int(v) for v in values]
+
+    def bounds(self, key: str) -> list[float | None]:
+        """A lower and an upper limit. One that is absent or infinite is None."""
+        values = self._take(key) or [None, None]
+        if isinstance(values, list) and len(values) == 2:
+            found = [None if value in _INFINITE else value for value in values]
+            if all(value is None or _is_number(value) for value in found):
+                return found
+        raise self._wrong(key, "a list of two numbers")
 
     def tokens(self, key: str) -> list[int]:
         """One token id, a list of them, or nothing, as a list."""

@@ -76,6 +76,10 @@ def config_value(config: Config, extra: Mapping[str, Builtin]) -> Record:
     def counts(call: Call) -> Value:
         return listed(call, config.counts(key(call), **fallbacks(call)))
 
+    @method("key")
+    def bounds(call: Call) -> Value:
+        return listed(call, config.bounds(key(call)))
+
     @method("key", "meanings", default=UNSET, null=UNSET)
     def choice(call: Call) -> Value:
         return config.choice(key(call), _meanings(call), **fallbacks(call))
