@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import attnc
@@ -200,3 +201,35 @@ def test_the_target_field_and_the_flags(tmp_path, capsys):
     assert status == 1 and "`contrib = false`" in message
     with pytest.raises(attnc.AttncError, match="True or False"):
         attnc.explain(spec, contrib="no")
+
+
+@pytest.mark.parametrize("options", [{"ort": "1.28"}, CUDA], ids=["cpu", "cuda"])
+def test_both_branches_write_in_place_and_ort_warns_of_nothing(tmp_path, capfd, options):
+    model = Masked(tmp_path, IMAGES)
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 2
+    folder = model.compile(contrib=True, **options)
+    driver = attnc.Driver(folder, provider="cpu", session_options=settings)
+    assert largest_error(driver, model.reference, [text(9)], [(5,), (1,), (2,), (1,)]) < 0.05
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("options", [{"contrib": True}, {"form": "gqa"}], ids=str)
+@pytest.mark.parametrize("mask", ["causal", "causal and window(256)"])
+def test_the_logits_of_pads_are_finite(tmp_path, mask, options):
+    """GroupQueryAttention leaves their rows unwritten if it is told that they are pads."""
+    driver = Masked(tmp_path, mask, cache=ROOM).driver(batch=2, logits="all", **options)
+    rows = rows_with_images()
+    driver.step([rows[0][:300], rows[1][:7]])
+    padded = driver.output("logits")[1, 7:]
+    assert np.isfinite(padded).all()
+    driver.reset()
+    driver.step([rows[1][:300], rows[1][:7]])
+    np.testing.assert_allclose(driver.output("logits")[1, 7:], padded, atol=1e-4)
+
+
+def test_a_sum_that_only_its_norm_reads_is_not_an_output():
+    """ORT never frees an output that nothing reads."""
+    nodes = [*nodes_of(graph_of(built("qwen3", contrib=True, **CUDA)))]
+    fused = [node for node in nodes if node.op_type == "SkipSimplifiedLayerNormalization"]
+    assert sorted(len(node.output) for node in fused) == [1, 4, 4, 4]

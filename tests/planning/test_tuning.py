@@ -99,7 +99,7 @@ def test_tiles_under_any_mask(tmp_path, mask, fields, options):
 def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
     """Gather copies runs of 16 slots, which may or may not divide the buffer."""
     model = Masked(tmp_path, mask, "", f"capacity = {CAPACITY}")
-    folder = model.compile(without=[*without, "small_decode"])
+    folder = model.compile(without=without)
     driver = attnc.Driver(folder, batch=2, max_length=max_length)
     rows = [text(max_length), text(max_length, seed=1)]
     turns = [[6, 1], *[[1, 1]] * (max_length - 6)]
@@ -126,3 +126,9 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         assert graph(provider, (name,), contrib) != graph(provider, (), contrib), name
     told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
     assert "off ring: switched off" in str(told)
+
+
+def test_the_name_of_a_retired_optimisation_is_still_accepted():
+    spec = SPECS / "smollm2.kv"
+    retired = attnc.explain(spec, without=["small_decode", "fused_residuals"])
+    assert retired.data == attnc.explain(spec).data

@@ -50,7 +50,6 @@ CPU = Backend(
     rules=(
         "fused_projections",
         "last_query",
-        "fused_residuals",
         "no_memory_pattern",
         "folded_heads",
         "live_prefix",
@@ -58,7 +57,6 @@ CPU = Backend(
         "in_place_when_full",
         "plain_decode",
         "vector_products",
-        "small_decode",
         "query_tiles",
         "causal_tiles",
         # The fused norms and activations are slower here than the standard ones.

@@ -118,7 +118,8 @@ class GqaNodes(Shared):
 
     @once
     def _start(self) -> Value:
-        return self.b.cast(self._step.start, "i32")
+        # ORT warns at load about a Cast whose input and output are both read in a branch.
+        return self.b.cast(self.b("Reshape", self._step.start, [-1]), "i32")
 
     @once
     def _shared_counts(self, kernel: GqaKernel) -> tuple[Value, Value | None]:
@@ -126,12 +127,12 @@ class GqaNodes(Shared):
 
     def _counts(self, kernel: GqaKernel, step: Step) -> tuple[Value, Value | None]:
         b = self.b
-        if not kernel.counts_pads:
-            return b.cast(step.last_position(), "i32"), None
         # The node leaves a pad's result as it finds it in memory, and a NaN there would spread. So
         # pads count as tokens, as they do in the standard graph, unless they would evict keys.
-        end = step.length() if kernel.shifts else step.end()
-        return b.cast(b("Sub", end, 1), "i32"), b.cast(b("Sub", end, step.start), "i32")
+        new = b("Add", step.last_column(), 1) if kernel.shifts else step.on_device(step.size)
+        end = b("Add", step.start, new)
+        count = b.cast(b("Sub", end, step.start), "i32") if kernel.counts_pads else None
+        return b.cast(b("Sub", end, 1), "i32"), count
 
     @once
     def _scalar(self, total: Value) -> Value:

@@ -43,7 +43,7 @@ class Scaling:
 
 
 def rounded(b: Builder, rows: Value, dtype: DType) -> Value:
-    """Scaled keys or values as int8, saturating. No provider quantises from bf16."""
-    if dtype == "bf16":
-        rows, dtype = b.cast(rows, "f32"), "f32"
-    return b("QuantizeLinear", rows, b.const(1.0, dtype), b.const(0, "int8"))
+    """Scaled keys or values as int8, saturating."""
+    # From f16, the CPU kernel truncates before ORT 1.30. There is none from bf16.
+    rows = rows if dtype == "f32" else b.cast(rows, "f32")
+    return b("QuantizeLinear", rows, b.const(1.0, "f32"), b.const(0, "int8"))

@@ -32,9 +32,7 @@ class OneQuery(Shared):
         self._share = next((when.share_below for when in whens if when), None)
 
     def attend(self, emitter: KernelEmitter, query: Value, cache: tuple[Value, ...]) -> Value:
-        reading = (
-            self._reading() if emitter.plain == self._usual.plain else self._operator_reading()
-        )
+        reading = self._reading()
         if emitter.kernel.keys != "sliced":
             reading = replace(reading, bounds=None)
         if emitter.kernel.keys == "gathered":
@@ -53,9 +51,8 @@ class OneQuery(Shared):
 
         def case(emitter: KernelEmitter) -> Case:
             condition = when
-            if own := emitter.kernel.when:
-                fits = self._few(own.keys_below) if own.keys_below else self._sparse()
-                condition = self._both(when, fits)
+            if emitter.kernel.when:
+                condition = self._both(when, self._sparse())
             return (
                 condition,
                 emitter.kernel.name,
@@ -78,11 +75,6 @@ class OneQuery(Shared):
         assert self._share
         b, (part, whole) = self.b, self._share.as_integer_ratio()
         return b("Less", b("Mul", self._live_count(), whole), b("Mul", self._buffer.slots(), part))
-
-    @once
-    def _few(self, keys: int) -> Value:
-        few = self.b("Less", self._live_count(), keys)
-        return self.b("And", few, self._sparse()) if self._share else few
 
     @once
     def _both(self, first: Value | None, second: Value) -> Value:
@@ -123,14 +115,3 @@ class OneQuery(Shared):
     def _reading(self) -> KVRead:
         bounds = self._bounds() if self._keys != {"all"} else None
         return KVRead.of(self._buffer.last_view(bounds), self._usual, self._blocks)
-
-    @once
-    def _operator_reading(self) -> KVRead:
-        """The same, with the mask's row repeated for each folded head, as Attention demands."""
-        reading, group = self._reading(), self._planned.group
-        assert reading.mask
-        rows = group.heads // group.kv_heads
-        return replace(
-            reading,
-            mask=replace(reading.mask, value=self.b("Expand", reading.mask.value, [rows, 1])),
-        )

@@ -15,7 +15,7 @@ from attnc.ir.head_linear import HeadLinear
 from attnc.ir.runs import Rotate
 from attnc.lowering.experts import FusedExperts
 from attnc.lowering.plan import Plan
-from attnc.lowering.program import Copy, Instruction, LinearAdd
+from attnc.lowering.program import Copy, Instruction
 from attnc.lowering.skip_norms import NormOfSkip, SkipNorm
 
 _ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
@@ -136,11 +136,6 @@ def _head_linear(e: TensorEmitter, i: Instruction, op: HeadLinear, x: Value) -> 
     return b("Reshape", b("Transpose", products, perm=[1, 0, 2]), [-1, i.tensor.width])
 
 
-def _linear_add(e: TensorEmitter, i: Instruction, op: LinearAdd, x: Value, addend: Value) -> Value:
-    with e.b.scope(f"{scope_of(op.linear)}/residual"):
-        return e.weights.linear_onto(op.linear, x, addend)
-
-
 def _low_rank(e: TensorEmitter, i: Instruction, op: LowRank, x: Value) -> Value:
     rank = f"{op.module}.rank"
     shapes: tuple[Shape, Shape] = (i.inputs[0].width, rank), (rank, i.tensor.width)
@@ -168,9 +163,9 @@ def _norm(e: TensorEmitter, i: Instruction, op: p.Norm, x: Value) -> Value:
 
 def _skip_norm(e: TensorEmitter, i: Instruction, op: SkipNorm, x: Value, skip: Value) -> Value:
     assert op.norm.weight
-    normed, total = e.b.several(
+    results = e.b.several(
         "SkipSimplifiedLayerNormalization",
-        4,
+        4 if op.gives_sum else 1,
         x,
         skip,
         e.weights.vector(op.norm.weight, i.compute, op.norm.offset),
@@ -178,8 +173,8 @@ def _skip_norm(e: TensorEmitter, i: Instruction, op: SkipNorm, x: Value, skip: V
         skip=(1, 2),
         epsilon=float(op.norm.eps),
     )
-    e.norms_of_sums[total] = normed
-    return total
+    e.norms_of_sums[results[-1]] = results[0]
+    return results[-1]  # without the sum, only the norm reads this
 
 
 # Each takes the emitter, the instruction, its operation, and its operands as `compute`.
@@ -188,7 +183,6 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     Experts: _experts,
     FusedExperts: _experts,
     HeadLinear: _head_linear,
-    LinearAdd: _linear_add,
     LowRank: _low_rank,
     NormOfSkip: lambda e, i, op, total: e.narrowed(i, e.norms_of_sums[total]),
     SkipNorm: _skip_norm,

@@ -53,10 +53,6 @@ class Weights:
             self._products[members[0], x] = self._product(t, x)
         return self._products[members[0], x], members
 
-    def linear_onto(self, t: Tensor, x: Value, addend: Value) -> Value:
-        """`addend` plus the linear, in one node. Its product must be dense, and have no bias."""
-        return self._product(t, x, addend)
-
     def lookup(self, t: Tensor, indices: Value) -> Value:
         table = self._storage.tables[t]
         if isinstance(table, Quantised):
@@ -106,10 +102,10 @@ class Weights:
         )
         return result
 
-    def _product(self, t: Tensor, x: Value, addend: Value | None = None) -> Value:
+    def _product(self, t: Tensor, x: Value) -> Value:
         product, element = self._storage.products[t], self._element(t)
         matrix = product.matrix
-        bias = self._stored(product.bias.blob) if product.bias else addend
+        bias = self._stored(product.bias.blob) if product.bias else None
         label = matrix.blobs[0].name.rpartition(".")[0].rpartition(".")[2]
         if isinstance(matrix, Dense):
             weight = self._stored(matrix.blob, element)

@@ -32,7 +32,7 @@ def lower_attention(request: Request, cache: CachePlan) -> GroupPlan:
             planned = static.settle_dispatch(request, planned)
     # Those of a long prompt, and of a token in a buffer of the planned size.
     prompt = planned.schedule.prefill[0]
-    token = next(k for k in planned.schedule.decode if not (k.when and k.when.keys_below))
+    token = planned.schedule.decode[0]
     if contrib := planned.schedule.contrib:
         prompt, token = contrib.prefill or prompt, contrib.decode or contrib.reader or token
     kernels: dict[Phase, Prediction] = {

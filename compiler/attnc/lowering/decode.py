@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from attnc.ir.attention import Group
 from attnc.lowering.rules import Rule
 from attnc.lowering.schedule import GroupPlan, When
 from attnc.planning.decisions import Obstacle
@@ -26,11 +25,6 @@ def _no_slice(planned: GroupPlan) -> Obstacle:
     return not planned.uses("live_prefix"), "there is no slice to avoid"
 
 
-def _few_keys(group: Group) -> int:
-    """Below this many keys, the overhead of a node outweighs its share of one query's work."""
-    return (1 << 17) // (group.kv_heads * group.head_dim)
-
-
 def _read_in_place(request: Request, planned: GroupPlan) -> GroupPlan:
     (copying,) = planned.schedule.decode
     # MatMul repacks its second operand, which doubles the cost of reading a buffer from memory.
@@ -46,21 +40,6 @@ def _against_plain(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
     unfolded = group.heads != group.kv_heads and not planned.schedule.decode[0].folded
     yield unfolded, "MatMul needs folded heads"
     yield dtype != "f32", f"the {request.backend.label} has no fast MatMul in {dtype}"
-
-
-def _add_small(request: Request, planned: GroupPlan) -> GroupPlan:
-    first = planned.schedule.decode[0]
-    when = replace(first.when or When(), keys_below=_few_keys(planned.group))
-    small = replace(first, name="decode_small", operator="Attention", keys="sliced", when=when)
-    return planned.scheduled(decode=(small, *planned.schedule.decode))
-
-
-def _against_small(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
-    ready = planned.uses("plain_decode") and planned.uses("live_prefix")
-    yield not ready, "it needs `plain_decode` and `live_prefix`"
-    plain = planned.plain or planned.sinks or not planned.facts.sees_self
-    yield plain, "the group's decode needs plain operators"
-    yield _few_keys(planned.group) < 256, "the heads are large enough to hide a node's overhead"
 
 
 RULES: tuple[Rule[GroupPlan], ...] = (
@@ -98,13 +77,5 @@ RULES: tuple[Rule[GroupPlan], ...] = (
             (not p.uses("plain_decode"), "it needs `plain_decode`"),
             (p.group.heads > _MOST_PASSES * p.group.kv_heads, "too many heads share a KV head"),
         ],
-    ),
-    Rule(
-        "small_decode",
-        "over few keys, one Attention node costs less than those operators",
-        _add_small,
-        phase="decode",
-        match=_external,
-        obstacles=_against_small,
     ),
 )

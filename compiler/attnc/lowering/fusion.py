@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attnc.ir import program as p
-from attnc.lowering.program import LinearAdd, LoweredModel, PackedAttend
-from attnc.lowering.rules import Rule
-from attnc.lowering.storage import Dense
+from attnc.lowering.program import LoweredModel, PackedAttend
 from attnc.planning.request import Request
 
 
@@ -31,34 +29,3 @@ def pack_attention(request: Request, lowered: LoweredModel) -> LoweredModel:
                 op = PackedAttend(instruction.op, query)
                 packed[tensor] = replace(instruction, op=op, inputs=query.inputs)
     return lowered.with_instructions(packed)
-
-
-def _fuse_residuals(request: Request, lowered: LoweredModel) -> LoweredModel:
-    fused = {}
-    for tensor in lowered.model.decoder.tensors:
-        instruction = lowered.instructions[tensor]
-        if instruction.op == p.Elementwise("+") and _has_room(lowered, tensor):
-            base, linear = tensor.inputs
-            inputs = linear.inputs[0], base
-            fused[tensor] = replace(instruction, op=LinearAdd(linear), inputs=inputs)
-    return lowered.with_instructions(fused)
-
-
-def _has_room(lowered: LoweredModel, total: p.Tensor) -> bool:
-    """Whether the sum's second term is a Gemm that can take the first in place of a bias."""
-    base, linear = total.inputs
-    product, instructions = lowered.storage.products.get(linear), lowered.instructions
-    return (
-        product is not None
-        and isinstance(product.matrix, Dense)
-        and (product.bias, product.members, lowered.readers[linear]) == (None, (linear,), 1)
-        and base.width == linear.width
-        and base.in_f32 == linear.in_f32 == total.in_f32
-        and base.has_rows
-        and instructions[total].last_only == instructions[linear].last_only
-    )
-
-
-FUSED_RESIDUALS: Rule[LoweredModel] = Rule(
-    "fused_residuals", "a product adds its residual itself", _fuse_residuals
-)

@@ -9,7 +9,7 @@ from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Spec
 from attnc.lowering import attention, limits
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle
-from attnc.lowering.fusion import FUSED_RESIDUALS, pack_attention
+from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.plan import Plan
@@ -50,7 +50,6 @@ _LEAN_STEP: Rule[LoweredModel] = Rule(
 )
 RULES = (
     LAST_QUERY,
-    FUSED_RESIDUALS,
     FUSED_EXPERTS,
     _NO_MEMORY_PATTERN,
     _LEAN_STEP,
@@ -65,6 +64,8 @@ NAMES = (
     *(r.name for r in RULES),
     *(r.name for r in attention.RULES),
 )
+# Optimisations that did not pay, and whose names a script may still pass.
+_RETIRED = ("fused_residuals", "small_decode")
 
 
 def make_plan(spec: Spec, options: Options) -> Plan:
@@ -147,7 +148,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
 def _switched_off(names: Iterable[str]) -> frozenset[str]:
     spelt = [name.strip().replace("-", "_") for item in names for name in item.split(",")]
     for name in spelt:
-        if name not in NAMES:
+        if name not in (*NAMES, *_RETIRED):
             hint = did_you_mean(name, NAMES) or f"write one of {', '.join(NAMES)}"
             raise error(f"unknown optimisation `{name}`", hint=hint)
     return frozenset(spelt)

@@ -24,13 +24,6 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class LinearAdd:
-    """A linear's product with its first input, plus its second input, in one node."""
-
-    linear: p.Tensor
-
-
-@dataclass(frozen=True)
 class PackedAttend:
     """An `Attend` whose one input is multiplied by the product that holds exactly Q, K and V."""
 

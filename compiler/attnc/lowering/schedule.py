@@ -19,7 +19,6 @@ SINK_CHANNELS = 8
 class When:
     """The steps that a kernel takes: those within every bound that is given."""
 
-    keys_below: int | None = None
     share_below: Fraction | None = None  # of the buffer's slots that are live
     slots_at_most: int | None = None
     queries_above: int | None = None

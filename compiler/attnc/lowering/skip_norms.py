@@ -16,9 +16,13 @@ _CAPABILITY = "skip_norm"
 
 @dataclass(frozen=True)
 class SkipNorm:
-    """The sum of its two inputs, from a node that also computes `norm` of it."""
+    """The sum of its two inputs, from a node that also computes `norm` of it.
+
+    Unless the sum has another reader, the node does not give it: ORT would never free it.
+    """
 
     norm: p.Norm
+    gives_sum: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ def _fuse(request: Request, lowered: LoweredModel) -> LoweredModel:
     fused = {}
     for total, norm in _pairs(lowered).items():
         assert isinstance(norm.op, p.Norm)
-        first = fused[total] = replace(lowered.instructions[total], op=SkipNorm(norm.op))
+        op = SkipNorm(norm.op, gives_sum=lowered.readers[total] > 1)
+        first = fused[total] = replace(lowered.instructions[total], op=op)
         fused[norm] = replace(lowered.instructions[norm], op=NormOfSkip(), compute=first.element)
     return replace(lowered.with_instructions(fused), relies_on=(*lowered.relies_on, _CAPABILITY))
 

@@ -17,11 +17,17 @@ from attnc.ir.runs import Rotate
 from attnc.runtime.driver import Driver
 
 _LONGEST_STEP = 512
+_OPENING = 80  # characters
 
 
 def built_in_passages() -> list[str]:
-    """Prose, chat, code, numbers and several scripts. `verify` uses other text."""
-    return Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").split("\n---\n")
+    """Prose, chat, code, numbers and several scripts. `verify` uses other text.
+
+    It comes as one long text, since keys can depend on their position, and then as the opening of
+    each part, since a first token's keys are like no others.
+    """
+    parts = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").split("\n---\n")
+    return ["\n\n".join(parts), *(part[:_OPENING] for part in parts)]
 
 
 def cache_ranges(

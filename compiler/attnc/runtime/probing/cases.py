@@ -220,7 +220,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_large_head": lambda c: [c.gqa(width=512)],
     "gqa_read_only": lambda c: [contrib.read_only(c.gqa(borrow=True, bias=True))],
     "gqa_int8": lambda c: [contrib.gqa_int8(c.random, c.typed, c.gqa())],
-    "int8_cache": lambda c: contrib.int8_cache(c.typed, c.scatter("circular", [6, 23])),
+    "int8_cache": lambda c: contrib.int8_cache(c.scatter("circular", [6, 23])),
     "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
     "linear_attention": lambda c: linear_attention_cases(),
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],

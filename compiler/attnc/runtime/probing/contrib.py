@@ -39,10 +39,9 @@ def gqa_int8(random: np.random.Generator, typed: Typed, like: NodeCase) -> NodeC
     )
 
 
-def int8_cache(typed: Typed, scatter: NodeCase) -> list[NodeCase]:
+def int8_cache(scatter: NodeCase) -> list[NodeCase]:
     """Rounding that saturates, the write, and the way back."""
-    rows = typed([-300, -2.75, 0.25, 126.5, 300])
-    rows = rows.astype(np.float32) if rows.dtype.name == "bfloat16" else rows
+    rows = np.array([-300, -2.75, 0.25, 126.5, 300], np.float32)
     codes = np.array([-128, -3, 0, 126, 127], np.int8)
     given = [rows, np.ones((), rows.dtype), np.zeros((), np.int8)]
 
