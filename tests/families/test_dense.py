@@ -56,7 +56,7 @@ def test_a_family_is_right_and_its_checkpoint_shows_a_mistake(name, old, new, tm
     assert wrong.warnings or name == "falcon-rw"  # `compile` does not compare biases
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "mistral3", "lfm2_vl"])
 def test_the_summary_says_that_only_the_text_decoder_is_compiled(name, tmp_path):
     assert "the text decoder alone" in str(attnc.compile(tiny(name).spec, tmp_path))
 

@@ -1,4 +1,4 @@
-"""Dense families. Each config has the keys of the family's published files, and unusual values."""
+"""Dense families and text decoders, with the keys of the published files and unusual values."""
 
 from tests.support import tiny_tokenizer as ids
 from tests.support.tiny_configs import WINDOW, family, layer_types, multimodal
@@ -141,6 +141,16 @@ CONFIGS = {
         **_QWEN_IDS,
     )
     | {"architectures": ["Qwen2_5_VLForConditionalGeneration"]},
+    "lfm2_vl": multimodal(
+        "lfm2_vl",
+        "Lfm2Vl",
+        _text("lfm2", num_hidden_layers=3, full_attn_idxs=[1], block_multiple_of=32),
+        vision_config=_without(_PIXTRAL, "head_dim", "image_size")
+        | {"model_type": "siglip2_vision_model", "num_patches": 16, "vision_use_head": False},
+        projector_hidden_size=32,
+        image_token_id=ids.IMAGE,
+        max_tiles=10,
+    ),
     "qwen3_vl": multimodal(
         "qwen3_vl",
         "Qwen3VL",
@@ -163,6 +173,6 @@ CONFIGS = {
 def distribution(key, tensor, config):
     if key.endswith("norm.weight") and config.model_type in ("gemma", "nemotron"):  # they add 1
         return (-1.0, 1.0) if key == "model.norm.weight" else (0.0, 0.25)
-    if key.endswith(("ln_f.weight", "final_layer_norm.weight")):
+    if key.endswith(("ln_f.weight", "final_layer_norm.weight", "embedding_norm.weight")):
         return 0.0, 1.0
     return None
