@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -170,7 +169,8 @@ def _module(file: File, folder: Path) -> str:
     """The name by which a spec in that folder imports the file."""
     path = Path(file.name)
     if not file.in_stdlib:
-        path = Path(os.path.relpath(path.parent.resolve(), folder.resolve()), path.name)
+        path, folder = path.parent.resolve() / path.name, folder.resolve()
+        path = path.relative_to(folder) if path.is_relative_to(folder) else path
     parts = path.with_suffix("").parts
     if path.suffix != ".kv" or not all(part.isascii() and part.isidentifier() for part in parts):
         hint = "put it beside the spec, with a name of letters, digits and `_` that ends in .kv"
