@@ -118,6 +118,17 @@ def test_kept_tokens_and_a_window_need_only_their_sum_of_slots(tmp_path):
     assert attnc.explain(spec).data["groups"][0]["slots"] == 260
 
 
+@pytest.mark.parametrize("mask", [mask for mask, _ in MASKS if "first" in mask])
+def test_kept_tokens_in_long_steps_on_the_cpu(tmp_path, mask):
+    model = Masked(tmp_path, mask, "", "capacity = 512")
+    assert largest_error(model.driver(batch=2), model.reference, rows_with_blocks(), TURNS) < 1e-3
+
+
+def test_a_sparse_mask_gets_no_ring_from_its_kept_tokens(tmp_path):
+    spec = write(tmp_path, "causal and ((q - k) % 4 == 0 or first(2))", "", "capacity = 512")
+    assert attnc.explain(spec).data["groups"][0]["slots"] == 512
+
+
 def test_the_longest_step_is_stated_and_enforced(tmp_path):
     spec = write(tmp_path, "causal", "", 'capacity = "64k"')
     folder = attnc.compile(

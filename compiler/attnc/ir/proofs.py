@@ -134,7 +134,8 @@ def _analyse(
     blind = not sees_self and search.never(True, behind, _either_way(list(blocks)))[0]
     kept, window, fills_window = 0, reach, fills
     for count in _kept_counts(mask, reach):
-        if count + (rest := search.reach(apart[0], count)) < kept + window:
+        # A sparse mask also reaches a little less far without its first keys, to no purpose.
+        if count + (rest := search.reach(apart[0], count)) < min(kept + window, reach * 3 // 4):
             kept, window = count, rest
     if kept:
         fills_window = (

@@ -42,6 +42,7 @@ class Kernel:
     expanded: bool = False  # K and V are copied for each query head
     unfused: bool = False  # the scores are an output, which takes Attention to plain products
     tile: int | None = None  # queries at a time
+    looped: bool = False  # a static schedule's tiles run one after another, not as a batch
     when: When | None = None
 
 

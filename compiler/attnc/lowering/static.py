@@ -9,6 +9,7 @@ from fractions import Fraction
 from attnc.backends.kernels import EFFICIENT, FLASH
 from attnc.ir import masks
 from attnc.lowering.prediction import predict
+from attnc.lowering.prefill import TILE
 from attnc.lowering.rules import Rule
 from attnc.lowering.schedule import GroupPlan, Kernel, When
 from attnc.planning.decisions import Obstacle
@@ -41,6 +42,10 @@ def _flash(request: Request, planned: GroupPlan) -> bool:
 
 
 def _tile(request: Request, planned: GroupPlan) -> GroupPlan:
+    if request.may_branch and not request.backend.separate_device:
+        # The host's kernel holds the scores of all the queries that it is given.
+        folded = planned.schedule.prefill[0].folded and planned.plain
+        return planned.changed("prefill", name="tiles", tile=TILE, looped=True, folded=folded)
     tile = max(planned.facts.window // 2, _SMALLEST_TILE)
     return planned.changed("prefill", name="tiles", keys="tiles", tile=tile)
 
@@ -145,7 +150,7 @@ def settle_dispatch(request: Request, planned: GroupPlan) -> GroupPlan:
 RULES: tuple[Rule[GroupPlan], ...] = (
     Rule(
         "window_tiles",
-        "a long step goes in tiles of half a window, each over just the keys it can see",
+        "a long step goes in tiles, each over just the keys it can see",
         _tile,
         phase="prefill",
         match=_external,

@@ -7,6 +7,7 @@ and the one that is not wanted is kept tiny.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -126,20 +127,41 @@ class StaticAttention(FixedForm):
     def _read_several(
         self, step: Step, query: Value, cache: Pair, tables: Pair, kernel: Kernel
     ) -> Attended:
-        b, emitter = self.b, self.emitter(kernel)
+        emitter = self.emitter(kernel)
         mask = self.views.mask(emitter)
         if kernel.keys == "tiles":
-            rows = self.views.of(emitter)
-            taken = [b("Gather", t, rows["keys"]) for t in tables or map(self._flat, cache)]
-            key, value = taken[0], taken[-1]
-            query = b("Gather", self._flat(query), rows["queries"])
-            result = replace(emitter, transposes=False)(query, key, value, mask).result
-            return Attended(b("Gather", self._flat(result), rows["results"]))
+            return Attended(
+                self._read_tiles(emitter, query, tables or tuple(map(self._flat, cache)))
+            )
         key, value = self._keys(step, emitter, cache)
         nonpad = step.end()
         if self.schedule.dispatch == "select":
             nonpad = step.end_within(self.views.keys_read(step, kernel))
         return emitter(self._by_head(query), key, value, mask, nonpad=nonpad, causal=not mask)
+
+    def _read_tiles(self, emitter: KernelEmitter, query: Value, tables: Pair) -> Value:
+        b, shared, mask = self.b, self.views.of(emitter), self.views.mask(emitter)
+        assert mask
+        queries = self._flat(query)
+
+        def attend(own: Callable[[Value], Value]) -> Value:
+            keys = own(shared["keys"])
+            taken = [b("Gather", table, keys) for table in tables]
+            part = replace(mask, value=own(mask.value), seen=mask.seen and own(mask.seen))
+            query = b("Gather", queries, own(shared["queries"]))
+            return replace(emitter, transposes=False)(query, taken[0], taken[-1], part).result
+
+        def tile(index: Value, going: Value) -> list[Value]:
+            at = b("Unsqueeze", index, [0])
+            return [b("Identity", going), attend(lambda whole: b("Gather", whole, at))]
+
+        if emitter.kernel.looped:
+            body = b.body("tile", tile, [Value("index", "i64", ()), Value("going", "bool", ())])
+            count = b("Squeeze", b("Shape", shared["keys"], end=1))
+            result = b("Loop", count, b.const(True, "bool"), body=body)
+        else:
+            result = attend(lambda whole: whole)
+        return b("Gather", self._flat(result), shared["results"])
 
     def _keys(self, step: Step, emitter: KernelEmitter, cache: Pair) -> Pair:
         if emitter.kernel.keys != "all":
