@@ -258,7 +258,9 @@ class _Layout:
 
         up = stored(op.up, source if isinstance(source, Norm) and source.weight else None)
         down = stored(op.down)
-        up_bias, down_bias = (stack and stored(stack) for stack in (op.up_bias, op.down_bias))
+        up_bias, down_bias = (
+            stored(stack) if stack else None for stack in (op.up_bias, op.down_bias)
+        )
         assert not isinstance(up_bias, Quantised) and not isinstance(down_bias, Quantised)
         self.experts[tensor] = StoredExperts(op.up.count, up, down, up_bias, down_bias, interleaved)
 
