@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnc
-from tests.support import serving
+from tests.support import masked, serving
 from tests.support.built import built
 from tests.support.kv import refusal, transcript
 from tests.support.tiny import tiny
@@ -17,6 +17,8 @@ FORMS = [
     ("gemma3", {"contrib": True}),
     ("gemma4-e", {}),
     ("llama", {}),
+    pytest.param("gpt_oss", {}, marks=pytest.mark.matrix),
+    pytest.param("deepseek_v3", {}, marks=pytest.mark.matrix),
 ]
 
 
@@ -44,6 +46,31 @@ def test_the_engine_gives_each_request_its_solo_tokens(name, options):
     want = [serving.solo(folder, *request)[0] for request in zip(prompts, counts, strict=True)]
     assert want[0] == greedy(name, prompts[0], counts[0])
     assert serving.batched(folder, prompts, counts) == want
+
+
+@pytest.mark.parametrize("need", ["engine", "speculation"])
+@pytest.mark.parametrize(
+    ("parts", "options"),
+    [
+        ({"mask": "causal and (first(2) or window(6))"}, {}),
+        ({"mask": "causal and window(6)", "sinks": ', sinks = weight("sinks", [4])'}, {}),
+        ({"mask": "causal or prefix(3)", "fields": "bias = alibi(4)"}, {}),
+        ({"mask": "causal and window(6)"}, {"cache_dtype": "int8"}),
+    ],
+    ids=["kept tokens", "sinks", "prefix", "int8 cache"],
+)
+def test_other_kinds_of_attention_serve_too(need, parts, options, tmp_path):
+    model = masked.Masked(tmp_path, **parts)
+    if options:
+        attnc.calibrate(model.spec, text=[masked.text(60)])
+    folder = model.compile(needs=[need], **options)
+    prompts = [masked.text(3), masked.text(10, seed=1) * 2, masked.text(7, seed=2)]
+    want = [serving.solo(folder, prompt, 20)[0] for prompt in prompts]
+    assert max(map(len, want)) > 6
+    if need == "engine":
+        assert serving.batched(folder, prompts, [20] * 3) == want
+    else:
+        assert [serving.solo(folder, prompt, 20, ngram_size=2)[0] for prompt in prompts] == want
 
 
 def test_an_engine_build_keeps_its_rings_and_its_other_drivers():
@@ -106,6 +133,8 @@ def test_needs_that_cannot_be_met(snapshot):
         asked("gemma3", "engine", "beams"),
         asked("gemma3", "engine", "graph_capture", provider="cuda"),
         asked("gemma3", "speculation", genai="0.15.2"),
+        asked("qwen3_5_text", "engine"),
+        asked("qwen3_5_text", "speculation"),
         asked("gemma4", "engine"),
         asked("gemma4", "speculation"),
         asked("gemma3", "speculate"),

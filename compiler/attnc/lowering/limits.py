@@ -47,9 +47,10 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
     if fixed:
         yield "Caches must start finite (zeroed), with each output bound to its input's buffer."
     if genai:
+        closed = "right" if request.needs("engine") else "an error"
         yield (
             "The step is the last columns of attention_mask, and earlier padding stays where it "
-            "was. A mask whose gaps were closed up is an error only in a step of one token."
+            f"was. A mask whose gaps were closed up is {closed} only in a step of one token."
         )
     if fixed and genai:
         yield (
