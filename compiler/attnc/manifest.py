@@ -14,7 +14,6 @@ from attnc.textfiles import read_json
 FILE = "attnc.json"
 FORMAT = 2
 _OPTIONAL_KEYS = ("graphs", "data_sha256", "published", "spec", "layout")
-_ADAPTER_KEYS = ("adapter", "switchable_adapters")
 # The options that can change what a spec computes, since it may ask what its target supports.
 SPEC_OPTIONS = ("dtype", "features", "genai", "opset", "ort", "provider", "quant", "target")
 
@@ -119,10 +118,11 @@ class Weights(TypedDict):
 
 
 class Adapter(TypedDict):
-    """An adapter's hub id and commit, or its folder's name and no revision."""
+    """A hub id and its commit, or a folder's name. `sha256` is that of the adapter's tensors."""
 
     location: str
     revision: str | None
+    sha256: str
 
 
 class Source(TypedDict):
@@ -143,12 +143,18 @@ class Layout(TypedDict):
 USUAL_LAYOUT = Layout(name="genai", graph="model.onnx", data="model.onnx.data")
 
 
-class Manifest(TypedDict):
+class AdapterKeys(TypedDict, total=False):
+    """`adapter` was merged into the weights. Each switchable one has its `adapter_file`."""
+
+    adapter: Adapter
+    switchable_adapters: dict[str, Adapter]
+
+
+class Manifest(AdapterKeys):
     """`aliases` maps each output that must be bound to an input's buffer to that input.
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
-    the SHA-256 of each graph file, and `data_sha256` that of the data file. `adapter` was merged
-    into the weights. Each of `switchable_adapters` has the file that `adapter_file` names.
+    the SHA-256 of each graph file, and `data_sha256` that of the data file.
     `published` has the SHA-256 of each file that attnc leaves alone once it is edited.
     """
 
@@ -167,8 +173,6 @@ class Manifest(TypedDict):
     published: NotRequired[dict[str, str]]
     spec: NotRequired[Source]
     layout: NotRequired[Layout]
-    adapter: NotRequired[Adapter]
-    switchable_adapters: NotRequired[dict[str, Adapter]]
 
 
 def read(folder: StrPath) -> Manifest:
@@ -254,7 +258,7 @@ def _whole(data: dict[str, Any]) -> bool:
         return isinstance(value, dict) and keys <= value.keys()
 
     return (
-        has(data, Manifest.__required_keys__ - {*_OPTIONAL_KEYS, *_ADAPTER_KEYS})
+        has(data, Manifest.__required_keys__ - set(_OPTIONAL_KEYS))
         and isinstance(switchable := data.get("switchable_adapters", {}), dict)
         and all(has(entry, Adapter.__required_keys__) for entry in switchable.values())
         and ("adapter" not in data or has(data["adapter"], Adapter.__required_keys__))

@@ -78,6 +78,8 @@ class Options(TypedDict, total=False):
     io: str | None
     features: Mapping[str, bool] | None
     weights: StrPath | None
+    adapter: StrPath | None
+    switchable_adapters: Mapping[str, StrPath] | None
     without: Sequence[str] | None
     needs: Sequence[str] | None
 

@@ -55,6 +55,13 @@ def adapted(spec: Spec, *, download: bool = True) -> Spec:
     return replace(spec, model=replace(changed, stated=model), warnings=(*spec.warnings, *doubts))
 
 
+def with_merged(model: Model, adapter: Path | None) -> Model:
+    """The model as its spec states it, but with this adapter merged in, or with none at all."""
+    source = Checkpoint(str(adapter), None, Path.cwd(), None) if adapter else None
+    base = replace(model.stated or model, adapter=source, switchable=())
+    return replace(_for_merging(base, _changes(source, base)), stated=base) if source else base
+
+
 def open_weights(folder: Path, model: Model) -> Tensors:
     """The checkpoint of an adapted model, with its adapter merged in as the rows are read."""
     if not (model.adapter or model.switchable):

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from attnc.checkpoints import memo
+from attnc.checkpoints import memo, peft
 from attnc.checkpoints.disk import require_space
 from attnc.checkpoints.licence import CARD, is_licence
 from attnc.checkpoints.shards import INDEX, NO_PICKLES, PICKLES, SINGLE, shard_map
@@ -19,7 +19,7 @@ from attnc.diagnostics import AttncError, Span, error
 from attnc.ir.model import Checkpoint
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = (*CONFIGS, *TOKENIZER_FILES)
+_SMALL_FILES = (*CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
 _PAUSES = (0.5, 2.0)  # seconds before each further try
 _Result = TypeVar("_Result")
 

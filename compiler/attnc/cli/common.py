@@ -36,6 +36,13 @@ _OVERRIDES: dict[str, tuple[str, Any, str, str]] = {
     "io": ("--io", str, "KIND", "genai (the default), or explicit write indices and positions."),
     "features": ("--feature", list[str], "NAME=on|off", "Force a feature. Repeatable."),
     "weights": ("--weights", str, "DIR|ID", "The checkpoint's folder or hub id."),
+    "adapter": ("--adapter", str, "DIR|ID", "A PEFT LoRA to merge into the weights."),
+    "switchable_adapters": (
+        "--switchable-adapter",
+        list[str],
+        "[NAME=]DIR|ID",
+        "A LoRA to switch on at run time. Repeatable.",
+    ),
     "without": ("--without", list[str], "NAME", "Switch an optimisation off, to debug."),
     "needs": ("--need", list[str], "NAME", f"One of {', '.join(NEEDS)}. Repeatable."),
 }
@@ -62,6 +69,8 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         _check_usage(options)
         if "features" in options:
             options["features"] = dict(map(_feature, options["features"]))
+        if "switchable_adapters" in options:
+            options["switchable_adapters"] = _adapters(options["switchable_adapters"])
         command(**arguments, options=options)
 
     parameters = {**own, **added}
@@ -118,6 +127,20 @@ def _check_usage(options: Mapping[str, Any]) -> None:
             found = mistake.diagnostics[0]
             message = f"{found.message}; {found.hint}"
             raise typer.BadParameter(message, param_hint=f"--{name.replace('_', '-')}") from None
+
+
+def _adapters(texts: Iterable[str]) -> dict[str, str]:
+    """Without a name, an adapter takes that of its folder or repository."""
+    named: dict[str, str] = {}
+    for text in texts:
+        name, equals, place = text.partition("=")
+        if not equals or os.path.isdir(text):  # noqa: PTH112 (Path's raises on a long name)
+            name, place = Path(os.path.abspath(text)).name, text  # noqa: PTH100 (keeps a link's name)
+        if name in named:
+            message = f"two are named {name}; write NAME={place}"
+            raise typer.BadParameter(message, param_hint="--switchable-adapter")
+        named[name] = place
+    return named
 
 
 def _feature(text: str) -> tuple[str, bool]:

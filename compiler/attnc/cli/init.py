@@ -9,7 +9,7 @@ from attnc.cli.common import show
 
 
 def init(
-    checkpoint: Annotated[str, typer.Argument(help="A folder with a config.json, or a hub id.")],
+    checkpoint: Annotated[str, typer.Argument(help="A model's or an adapter's folder or hub id.")],
     out: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="FILE", help="A new file. Default: <checkpoint>.kv."),
@@ -27,6 +27,9 @@ def init(
     family: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A .kv file for your architecture.")
     ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="DIR|ID", help="An adapter's base, if not its own.")
+    ] = None,
 ) -> None:
     """Write a spec from a checkpoint's config.json, and print its path.
 
@@ -40,6 +43,7 @@ def init(
         revision=revision,
         template=template,
         family=family,
+        base=base,
         ignore_keys=ignore_key or (),
         on_warning=lambda warning: show([warning]),
     )

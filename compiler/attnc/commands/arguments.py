@@ -14,6 +14,7 @@ Progress = Callable[[Diagnostic], None]
 _MODEL_FILES = (".onnx", ".data", ".onnx_data")
 _GENAI_CONFIG = "genai_config.json"
 _DESCRIPTIONS = (manifest.FILE, _GENAI_CONFIG)
+_SINGULAR = {"features": "feature", "needs": "need", "switchable_adapters": "switchable_adapter"}
 
 
 def is_folder(model: StrPath) -> bool:
@@ -41,7 +42,7 @@ def refuse_overrides(folder: StrPath, options: Options, allowed: Collection[str]
     """A flag that only planning reads would be silently ignored for a folder."""
     for name, value in options.items():
         if value is not None and name not in allowed:
-            flag = "--feature" if name == "features" else f"--{name}"
+            flag = f"--{_SINGULAR.get(name, name)}".replace("_", "-")
             raise error(
                 f"`{flag}` overrides a spec, and {folder} is already compiled",
                 hint="name the spec in place of the folder, or leave the flag out",

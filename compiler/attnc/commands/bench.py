@@ -123,14 +123,14 @@ def _entrants(
 def _forms_of(
     spec: StrPath, forms: Sequence[str] | None, options: Options, scratch: Path, progress: Progress
 ) -> tuple[dict[str, Path], list[str]]:
+    from attnc.commands.adapters import adapted_plan
     from attnc.commands.compile import compile_plan
-    from attnc.commands.plan import plan
 
     named = [*(forms or ()), *filter(None, [options.get("form")])]
     plans, refusals = {}, {}
     for form in dict.fromkeys(choose("form", form, FORMS) for form in named or _EVERY_FORM):
         try:
-            plans[form] = plan(spec, **(options | Options(form=form)))
+            plans[form] = adapted_plan(spec, options | Options(form=form))
         except AttncError as refusal:
             if named or form == "auto":
                 raise

@@ -11,8 +11,11 @@ from typing import Unpack
 import numpy as np
 
 from attnc.backends.registry import BACKENDS, HOST
+from attnc.checkpoints.adapters import adapted
 from attnc.checkpoints.locate import locate
+from attnc.checkpoints.overlay import small_files
 from attnc.checkpoints.scales import checkpoint_digest, require_replaceable, write_scales
+from attnc.commands.adapters import adapters_in
 from attnc.commands.arguments import Progress, note, quiet, require_positive
 from attnc.commands.compile import compile_plan
 from attnc.diagnostics import error
@@ -55,7 +58,7 @@ def calibrate(
     check_names(options)
     require_positive(tokens=tokens)
     onnxruntime()
-    plan = _with_float_cache(load(spec, options), options)
+    plan = _with_float_cache(adapted(load(spec, options)), options)
     texts = [text] if isinstance(text, str) else text
     return _calibrate(plan, texts, tokens, None if model is None else Path(model), progress)
 
@@ -89,7 +92,8 @@ def _calibrate(
     checkpoint = locate(plan.model.checkpoint)
     digest = checkpoint_digest(checkpoint, plan.model)
     longest = min(_LONGEST_SEQUENCE, plan.capacity)
-    sequences = [*_first(tokens, _sequences(checkpoint, texts or built_in_passages(), longest))]
+    with small_files(checkpoint, adapters_in(plan.model).merged) as small:
+        sequences = [*_first(tokens, _sequences(small, texts or built_in_passages(), longest))]
     if not sequences:
         raise error("the text to calibrate on is empty")
     with tempfile.TemporaryDirectory(prefix="attnc-", ignore_cleanup_errors=True) as scratch:

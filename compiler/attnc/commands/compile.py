@@ -5,22 +5,30 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
 from attnc import manifest
+from attnc.checkpoints.adapters import open_weights
 from attnc.checkpoints.agreement import disagreements
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
+from attnc.checkpoints.overlay import small_files
 from attnc.checkpoints.scales import calibrated
-from attnc.checkpoints.tensors import open_checkpoint, possible_notes
+from attnc.checkpoints.tensors import possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from attnc.commands.adapters import (
+    adapted_plan,
+    adapter_files,
+    adapter_keys,
+    adapter_notes,
+    adapters_in,
+)
 from attnc.commands.origins import remember_checkpoint
 from attnc.commands.plan import Explanation
-from attnc.commands.plan import plan as plan_spec
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.emission import report
 from attnc.frontend.load import load
@@ -76,7 +84,9 @@ def compile(
     Raises `AttncError` if the spec, the checkpoint or the folder is refused.
     """
     folder = _folder(spec, out)
-    return compile_plan(_plan(spec, layout, options), folder, no_weights, layout, options)
+    return compile_plan(
+        _plan(spec, layout, options, no_weights), folder, no_weights, layout, options
+    )
 
 
 def compile_all(
@@ -93,10 +103,13 @@ def compile_all(
     """
     if options.get("target") is not None:
         raise TypeError("compile_all() takes no `target`")
-    folder, first = _folder(spec, out), _plan(spec, layout, options)
+    folder, first = _folder(spec, out), _plan(spec, layout, options, no_weights)
     calls = {n: options | Options(target=n) for n in first.spec.target_names}
     calls = calls or {first.target.name: options}
-    plans = {n: first if n == first.target.name else _plan(spec, layout, calls[n]) for n in calls}
+    plans = {
+        n: first if n == first.target.name else _plan(spec, layout, calls[n], no_weights)
+        for n in calls
+    }
     return {n: compile_plan(plans[n], folder / n, no_weights, layout, calls[n]) for n in calls}
 
 
@@ -110,12 +123,12 @@ def _is_for_javascript(layout: str | None) -> bool:
     return layout is not None and choose("layout", layout, _LAYOUTS) == transformers_js.NAME
 
 
-def _plan(spec: StrPath, layout: str | None, options: Options) -> Plan:
+def _plan(spec: StrPath, layout: str | None, options: Options, no_weights: bool) -> Plan:
     if not _is_for_javascript(layout):
-        return plan_spec(spec, **options)
+        return adapted_plan(spec, options, download=not no_weights)
     check_names(options)
     fitting = transformers_js.overrides(load(spec, options), options)
-    return transformers_js.adapted(plan_spec(spec, **fitting))
+    return transformers_js.adapted(adapted_plan(spec, fitting, download=not no_weights))
 
 
 def compile_plan(
@@ -128,18 +141,27 @@ def compile_plan(
     """With the `options` that the user gave, the folder is also made ready to upload."""
     places = transformers_js.layout(plan) if _is_for_javascript(layout) else manifest.USUAL_LAYOUT
     try:
-        checkpoint = _checkpoint_folder(plan, no_weights)
-        tokenizer = read_tokenizer(checkpoint, plan.model)
-        if checkpoint and not no_weights:
-            plan = calibrated(plan, checkpoint)
-            data, weights, notes = _weights(plan, checkpoint, places["data"])
-        else:
-            data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
-        doubts = disagreements(checkpoint, plan.model, plan.capacity) if checkpoint else []
-        with claim(out) as folder:
+        model, checkpoint = plan.model, _checkpoint_folder(plan, no_weights)
+        with ExitStack() as stack:
+            small = checkpoint and stack.enter_context(
+                small_files(checkpoint, adapters_in(model).merged, model)
+            )
+            tokenizer = read_tokenizer(small, model)
+            if checkpoint and not no_weights:
+                plan = calibrated(plan, checkpoint)
+                data, weights, notes = _weights(plan, checkpoint, places["data"])
+                adapters = adapter_files(plan, checkpoint), adapter_keys(model)
+            else:
+                data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
+                adapters = {}, manifest.AdapterKeys()
+            stated = model.stated or model
+            doubts = disagreements(checkpoint, stated, plan.capacity) if checkpoint else []
+            folder = stack.enter_context(claim(out))
             doubts += _losses(folder, plan, with_data=data is not None)
             tokenizer = _sparing(folder, tokenizer)
-            sources = contents.Sources(plan, places, tokenizer, checkpoint, weights, data, options)
+            sources = contents.Sources(
+                plan, places, tokenizer, small, weights, data, options, *adapters
+            )
             written, kept = contents.write(folder, sources)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
@@ -196,7 +218,7 @@ def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:
 def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weights, tuple[str, ...]]:
     checkpoint, storage = plan.model.checkpoint, plan.storage
     assert checkpoint
-    tensors = open_checkpoint(folder, plan.model)
+    tensors = open_weights(folder, plan.model)
     local = local_folder(checkpoint) is not None
     source = manifest.Weights(
         location=public_name(checkpoint.location) if local else checkpoint.location,
@@ -210,7 +232,8 @@ def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weight
         with _progress(storage.bytes) as advance:
             write_data(path, tensors, storage, advance)
 
-    return Data(name, source["fingerprint"], storage.bytes, write), source, tensors.notes
+    data = Data(name, source["fingerprint"], storage.bytes, write)
+    return data, source, (*tensors.notes, *adapter_notes(plan.model))
 
 
 def _notes_without_weights(

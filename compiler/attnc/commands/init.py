@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def init(
     ignore_keys: Sequence[str] = (),
     on_warning: Callable[[Diagnostic], object] | None = None,
     family: StrPath | None = None,
+    base: StrPath | None = None,
 ) -> Path:
     """Write a spec for a checkpoint's folder or hub id, and return its path.
 
@@ -30,11 +32,12 @@ def init(
     `family` is a `.kv` file, and `template` a Jinja file, that reads the config in place of the
     stdlib. A key of the config that may change the logits and that the family lacks raises
     `AttncError`, unless `ignore_keys` has its dotted name. Other unknown keys are listed in the
-    spec, and `on_warning` hears of them.
+    spec, and `on_warning` hears of them. A PEFT adapter gives the spec of its base, with the
+    adapter merged in. `base` replaces the one that the adapter names.
 
     >>> attnc.init("OWNER/NAME", "model.kv")
     """
-    from attnc.checkpoints import locate
+    from attnc.checkpoints import peft
     from attnc.frontend.families.draft import draft
 
     if template is not None and family is not None:
@@ -42,36 +45,72 @@ def init(
     config = _CONFIG
     if (file := Path(checkpoint)).suffix == ".json" and file.is_file():
         checkpoint, config = file.parent, file.name
-    source = Checkpoint(os.fspath(checkpoint), revision, Path.cwd(), None)
-    local = locate.local_folder(source)
-    named = _absolute(checkpoint)
-    spec = Path(f"{named.name}.kv" if out is None else out)
+    spec = Path(f"{_absolute(checkpoint).name}.kv" if out is None else out)
     if os.path.lexists(spec):
         raise _exists(spec)
 
-    folder = local or locate.locate(source, weights=False)
-    if not (folder / config).is_file():
-        hint = "name the folder that holds config.json and the safetensors files"
-        raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
-    if local:
-        weights = _relative(named, spec)
-    else:
-        # The snapshot that was read, even if the branch has moved since.
-        weights, revision = source.location, folder.name
-    written = draft(
-        folder / config,
-        weights,
-        revision,
-        template=None if template is None else Path(template),
-        family=None if family is None else Path(family),
-        folder=spec.parent,
-        ignore=ignore_keys,
-    )
+    folder, weights, revision = _origin(checkpoint, revision, spec)
+    adapter, notes = {}, []
+    if peft.is_adapter(folder) and (config == peft.CONFIG or not (folder / config).is_file()):
+        adapter, config = {"adapter": weights, "adapter_revision": revision}, _CONFIG
+        checkpoint, revision = _base_of(folder) if base is None else (base, None)
+        notes = [f"`{checkpoint}` is the adapter's base; `--base DIR|ID` names another"]
+    elif base is not None:
+        raise error(f"`--base` is for an adapter, and `{checkpoint}` has no {peft.CONFIG}")
+    with _noting(notes):
+        if adapter:
+            folder, weights, revision = _origin(checkpoint, revision, spec)
+        if not (folder / config).is_file():
+            hint = "name the folder that holds config.json and the safetensors files"
+            raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
+        written = draft(
+            folder / config,
+            weights,
+            revision,
+            template=None if template is None else Path(template),
+            family=None if family is None else Path(family),
+            folder=spec.parent,
+            ignore=ignore_keys,
+            adapter=adapter,
+        )
     _create(spec, written.text)
     if on_warning:
         for diagnostic in written.warnings:
             on_warning(diagnostic)
     return spec
+
+
+def _origin(checkpoint: StrPath, revision: str | None, spec: Path) -> tuple[Path, str, str | None]:
+    """The folder of a checkpoint's small files, and its location and revision for the spec."""
+    from attnc.checkpoints import locate
+
+    source = Checkpoint(os.fspath(checkpoint), revision, Path.cwd(), None)
+    if local := locate.local_folder(source):
+        return local, _relative(_absolute(checkpoint), spec), revision
+    # The snapshot that was read, even if the branch has moved since.
+    folder = locate.locate(source, weights=False)
+    return folder, source.location, folder.name
+
+
+def _base_of(adapter: Path) -> tuple[StrPath, str | None]:
+    """PEFT records a path as the training script had it, so it is also tried above the adapter."""
+    from attnc.checkpoints import peft
+
+    name, revision = peft.base_of(adapter)
+    if name is None:
+        message = f"{adapter / peft.CONFIG} does not name the adapter's base"
+        raise error(message, hint="name it with `--base DIR|ID`")
+    places = (start / name for start in (Path(), *adapter.parents))
+    return next((p for p in places if os.path.isfile(p / _CONFIG)), name), revision  # noqa: PTH113
+
+
+@contextmanager
+def _noting(notes: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except AttncError as refusal:
+        noted = (replace(d, notes=(*d.notes, *notes)) for d in refusal.diagnostics)
+        raise AttncError(*noted) from None
 
 
 def _absolute(checkpoint: StrPath) -> Path:
@@ -102,14 +141,11 @@ def _create(spec: Path, text: str) -> None:
     try:
         with file:
             file.write(text)
-        load(spec, {})
+        with _noting(["this is the spec that config.json leads to; it was not kept"]):
+            load(spec, {})
         kept = True
     except OSError as problem:
         raise _unwritable(spec, problem) from None
-    except AttncError as refusal:
-        note = "this is the spec that config.json leads to; it was not kept"
-        noted = (replace(d, notes=(*d.notes, note)) for d in refusal.diagnostics)
-        raise AttncError(*noted) from None
     finally:
         if not kept:
             spec.unlink(missing_ok=True)

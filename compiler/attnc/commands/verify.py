@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Unpack
 
 from attnc import manifest
+from attnc.checkpoints.adapters import adapted, open_weights, with_merged
 from attnc.checkpoints.locate import locate
-from attnc.checkpoints.tensors import open_checkpoint
+from attnc.checkpoints.overlay import small_files
+from attnc.commands.adapters import Adapters, adapters_in, adapters_of
 from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quiet, refuse_overrides
 from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
@@ -34,7 +36,7 @@ from attnc.verification.locating import Transparent
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.prompt_ids import SCENARIO, Prompt, prompts_of
 from attnc.verification.results import Verification, refusal_note
-from attnc.verification.runner import LONG_PROMPT, Settings, run_scenarios
+from attnc.verification.runner import LONG_PROMPT, Findings, Settings, run_scenarios
 from attnc.verification.scenarios import Described
 from attnc.verification.shrink import with_random_checkpoint
 from attnc.verification.tolerances import DIVERGENCE_ON_GRID, quant_of
@@ -43,6 +45,7 @@ from attnc.verification.transformers_prompts import transformers_prompts
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
 _SHRUNK_LONG_PROMPT = 150
+_SOURCES = ("weights", "adapter", "switchable_adapters")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class _Build:
     checkpoint: Path
     model: Model | None
     foreign: Foreign | None = None
+    adapters: Adapters = field(default_factory=Adapters)
 
     def described(self) -> Described:
         if self.foreign:
@@ -86,10 +90,10 @@ def verify(
     check_names(options)
     kind = choose("reference", reference, _KINDS) if reference else None
     rule = choose("image rule", image_rule, IMAGE_RULES) if image_rule else None
-    if shrink and (kind == "transformers" or rule or options.get("weights")):
+    if shrink and (kind == "transformers" or rule or any(map(options.get, _SOURCES))):
         raise error(
             "`--shrink` uses random weights and NumPy",
-            hint="leave out `--weights`, `--reference` and `--image-rule`, or `--shrink`",
+            hint="leave out `--weights`, adapters, `--reference` and `--image-rule`, or `--shrink`",
         )
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise error(f"a tolerance of {tolerance} is not a finite number of 0 or more")
@@ -104,10 +108,14 @@ def verify(
         else:
             build = _compiled(Path(model), shrink, options, Path(scratch), progress)
         described = build.described()
-        kind, judge, settings, notes = _reference(build, "numpy" if shrink else kind, rule)
+        asked = "numpy" if shrink else kind
+        kind, judge, settings, notes = _reference(build, asked, rule)
         least = _SHRUNK_LONG_PROMPT if shrink else LONG_PROMPT
         settings = replace(settings, long=max(least, _span_of_masks(build.model, described)))
-        settings = replace(settings, prompts=_prompts(build, kind, notes), foreign=build.foreign)
+        with small_files(build.checkpoint, build.adapters.merged) as small:
+            settings = replace(
+                settings, prompts=_prompts(small, kind, notes), foreign=build.foreign
+            )
         quantised = quant_of(described["contract"]) != "none"
         if shrink:
             settings = replace(settings, tolerance=DIVERGENCE_ON_GRID if quantised else None)
@@ -119,16 +127,52 @@ def verify(
         found = run_scenarios(
             build.folder, described, judge, settings, provider, lambda text: progress(note(text))
         )
+        del judge  # it holds the weights
+        for name in build.adapters.switchable:
+            found = _also_with(found, build, replace(settings, adapter=name), asked, progress)
         gpu = gpu_report({Path(model).name: build.folder}, found.provider, progress)
     notes += found.notes
     return Verification(kind, quantised, found.outcomes, tuple(notes), found.departure, gpu)
+
+
+def _also_with(
+    found: Findings, build: _Build, settings: Settings, asked: _Kind | None, progress: Progress
+) -> Findings:
+    """Adds the scenarios with a switchable adapter active."""
+    name = settings.adapter
+    assert name
+    adapter = build.adapters.switchable[name]
+    model = build.model and with_merged(build.model, adapter)
+    _, judge, _, notes = _reference(
+        replace(build, model=model, adapters=Adapters(adapter)), asked, None
+    )
+    more = run_scenarios(
+        build.folder,
+        build.described(),
+        judge,
+        replace(settings, prompts=()),
+        found.provider,
+        lambda text: progress(note(f"{text}, with {name}")),
+    )
+    rows = (
+        replace(o, scenario=f"{o.scenario} with {name}")
+        for o in more.outcomes
+        if o.runtime != "none"
+    )
+    notes += [text for text in more.notes if text not in found.notes]
+    return replace(
+        found,
+        outcomes=(*found.outcomes, *rows),
+        notes=[*found.notes, *(f"With `{name}`: {text}" for text in notes)],
+        departure=found.departure or more.departure,
+    )
 
 
 def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options) -> _Build:
     if shrink:
         raise error(f"`--shrink` compiles a spec afresh, and {folder} is a folder")
     if spec is None:
-        refuse_overrides(folder, options, allowed=["provider", "weights"])
+        refuse_overrides(folder, options, allowed=["provider", *_SOURCES])
     if is_foreign(folder):
         return _foreign(folder, spec, options)
     described = manifest.read(folder)
@@ -138,11 +182,12 @@ def _existing(folder: Path, spec: StrPath | None, shrink: bool, options: Options
     model = (
         load(spec, options | Options(provider=None)).model if spec else model_of(folder, described)
     )
-    contract = described["contract"]
+    adapters, contract = adapters_of(folder, described, options), described["contract"]
+    model = model and with_merged(model, adapters.merged)
     if model and _sizes(model) != (contract["vocab"], _media_widths(contract["media"])):
         source = spec or "its spec"
         raise error(f"{folder} was not compiled from {source}: their vocabularies or media differ")
-    return _Build(folder, checkpoint, model)
+    return _Build(folder, checkpoint, model, adapters=adapters)
 
 
 def _foreign(folder: Path, spec: StrPath | None, options: Options) -> _Build:
@@ -155,20 +200,22 @@ def _foreign(folder: Path, spec: StrPath | None, options: Options) -> _Build:
     foreign = read_foreign(folder)
     checkpoint = locate(Checkpoint(str(weights), None, Path.cwd(), None))
     model = None if spec is None else load(spec, options | Options(provider=None)).model
-    return _Build(folder, checkpoint, model, foreign)
+    adapters = adapters_of(folder, None, options)
+    model = model and with_merged(model, adapters.merged)
+    return _Build(folder, checkpoint, model, foreign, adapters)
 
 
-def _prompts(build: _Build, kind: _Kind, notes: list[str]) -> tuple[Prompt, ...]:
+def _prompts(checkpoint: Path, kind: _Kind, notes: list[str]) -> tuple[Prompt, ...]:
     """By transformers if that is the reference and can read the tokenizer, or by its files."""
-    if not (build.checkpoint / TOKENIZER).is_file():
+    if not (checkpoint / TOKENIZER).is_file():
         return ()
     if kind == "transformers":
         with suppress(AttncError):
-            if (prompts := transformers_prompts(build.checkpoint)) is None:
+            if (prompts := transformers_prompts(checkpoint)) is None:
                 notes.append("transformers' tokenizer loses text, so no prompt ids were compared.")
             return prompts or ()
     try:
-        encoder = Encoder(build.checkpoint)
+        encoder = Encoder(checkpoint)
     except AttncError as refusal:
         notes.append(refusal_note(SCENARIO, refusal))
         return ()
@@ -190,27 +237,33 @@ def _compiled(
     loaded = load(spec, options, shrink=shrink)
     if shrink:
         quantised = loaded.target.quant != "none"
-        model = with_random_checkpoint(loaded.model, scratch / "checkpoint", on_grid=quantised)
+        model = with_random_checkpoint(
+            with_merged(loaded.model, None), scratch / "checkpoint", on_grid=quantised
+        )
         loaded = replace(loaded, model=model)
         if loaded.target.int8_cache:
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
-    plan = make_plan(loaded, options)
+    plan = make_plan(adapted(loaded), options)
     for warning in plan.warnings:
         progress(warning)
     progress(note(f"compiling {spec}"))
     folder = compile_plan(plan, scratch / "model", no_weights=False).folder
     assert plan.model.checkpoint
-    return _Build(folder, locate(plan.model.checkpoint), plan.model)
+    adapters = adapters_in(plan.model)
+    model = with_merged(plan.model, adapters.merged)
+    return _Build(folder, locate(plan.model.checkpoint), model, adapters=adapters)
 
 
 def _reference(
     build: _Build, asked: _Kind | None, rule: ImageRule | None
 ) -> tuple[_Kind, Transparent, Settings, list[str]]:
-    obstacle = None if asked == "numpy" else transformers_model.obstacle(build.checkpoint)
+    adapter = build.adapters.merged
+    obstacle = None if asked == "numpy" else transformers_model.obstacle(build.checkpoint, adapter)
     if asked != "numpy" and obstacle is None:
-        judge = transformers_model.TransformersModel(build.checkpoint, rule)
+        judge = transformers_model.TransformersModel(build.checkpoint, rule, adapter)
         told = f"The reference is transformers {judge.version}, from the checkpoint's config.json."
+        told += " PEFT applies the adapter." if adapter else ""
         return "transformers", judge, Settings(judge.windows, judge.placeholders), [told]
     if asked == "transformers":
         raise error("transformers cannot be the reference", notes=filter(None, [obstacle]))
@@ -230,7 +283,7 @@ def _reference(
         "This tests the compiler and the runtime, not the spec.",
         *([f"NumPy was chosen because {obstacle}."] if obstacle else []),
     ]
-    numpy_model = NumpyModel(build.model, open_checkpoint(build.checkpoint, build.model).read)
+    numpy_model = NumpyModel(build.model, open_weights(build.checkpoint, build.model).read)
     return "numpy", numpy_model, Settings(), notes
 
 

@@ -8,9 +8,21 @@ from pathlib import Path
 
 from attnc import limits
 from attnc.diagnostics import Span, error
+from attnc.frontend.adapters import read_adapters
 from attnc.frontend.evaluator import Evaluator
 from attnc.frontend.fields import Fields
-from attnc.frontend.kinds import COUNT, IGNORED, INDEX, TEXT, TOKENS, Given, instance, kind, list_of
+from attnc.frontend.kinds import (
+    COUNT,
+    IGNORED,
+    INDEX,
+    PLACE,
+    TEXT,
+    TOKENS,
+    Given,
+    instance,
+    kind,
+    list_of,
+)
 from attnc.frontend.modules import File
 from attnc.frontend.soundness import problems
 from attnc.frontend.trace import Trace
@@ -42,6 +54,7 @@ def read_model(
     pad_token = fields.get("pad_token", INDEX)
     ignored = fields.get("ignore", IGNORED) or ()
     checkpoint = _checkpoint(fields, folder, options)
+    adapter, switchable = read_adapters(fields, folder, options)
     if layers and decoder:
         decoder = decoder if isinstance(decoder, Decoder) else Decoder(decoder)
         span, trace = fields.spans["decoder"], Trace(takes_media=media is not None)
@@ -59,6 +72,8 @@ def read_model(
                 renames=decoder.renames,
                 span=blocks[0].name.span,
                 pad_token=pad_token,
+                adapter=adapter,
+                switchable=switchable,
             )
             fields.errors += problems(model, trace.places, fields.spans, evaluator.shrink)
     fields.stop_if_any()
@@ -96,8 +111,7 @@ def _layers(given: Given, what: str) -> tuple[Layer | PlainLayer, ...]:
 
 
 def _checkpoint(fields: Fields, folder: Path, options: Options) -> Checkpoint | None:
-    place = kind("a folder or a hub id", lambda v: isinstance(v, str) and v != "" and "\0" not in v)
-    location, revision = fields.get("weights", place), fields.get("revision", TEXT)
+    location, revision = fields.get("weights", PLACE), fields.get("revision", TEXT)
     if revision is not None and "weights" not in fields.spans:
         fields.errors.append(error("`revision` needs `weights`", fields.spans["revision"]))
     if (override := options.get("weights")) is not None:

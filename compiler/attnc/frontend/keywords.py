@@ -16,6 +16,7 @@ FIELDS: Mapping[str, tuple[str, ...]] = {
     ),
     "model": (
         *("decoder", "layers", "weights", "revision"),
+        *("adapter", "adapter_revision", "switchable_adapters"),
         *("positions", "media", "stop_tokens", "pad_token", "ignore"),
     ),
     "cache": ("capacity", "form", "needs"),

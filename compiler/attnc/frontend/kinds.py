@@ -80,6 +80,10 @@ def list_of(wanted: str, item: Kind[T]) -> Kind[tuple[T, ...]]:
     return Kind(wanted, lambda value: tuple(map(item.convert, LIST.convert(value))))
 
 
+def is_place(value: Value) -> bool:
+    return isinstance(value, str) and value != "" and "\0" not in value
+
+
 def _pair(value: Value) -> tuple[str, str]:
     if not (isinstance(value, tuple) and len(value) == 2):
         raise _Mismatch(value)
@@ -106,6 +110,7 @@ def _hint(value: Value, wanted: str) -> str | None:
 
 FLAG = instance("true or false", bool)
 TEXT = instance("a text", str)
+PLACE: Kind[str] = kind("a folder or a hub id", is_place)
 LIST: Kind[tuple[Value, ...]] = instance("a list", tuple)
 FUNCTION: Kind[Function] = kind("a function", lambda value: isinstance(value, Function))
 NUMBER: Kind[float] = kind("a number", is_number)

@@ -10,6 +10,7 @@ from attnc.emission import graphs
 from attnc.emission.graph import Graph
 from attnc.emission.report import as_data, ranges
 from attnc.ir.canonical import mathematics
+from attnc.ir.model import Checkpoint, Model
 from attnc.lowering.plan import Decision, GroupPlan, Plan
 
 Record = dict[str, Any]
@@ -24,6 +25,7 @@ def record(plan: Plan) -> Record:
         "quant_overrides": dict(target.quant_overrides),
         "weights": checkpoint.location if checkpoint else None,
         "revision": checkpoint.revision if checkpoint else None,
+        **_adapters(plan.model),
         "mathematics": mathematics(plan.model),
         "requires": {"ort": ort, "genai": genai},
         "features": dict(sorted(plan.spec.features.items())),
@@ -36,6 +38,15 @@ def record(plan: Plan) -> Record:
         "attention": {planned.group.name: _group(plan, planned) for planned in plan.groups},
         "graphs": {name: _graph(graph) for name, graph in graphs.build(plan).items()},
     }
+
+
+def _adapters(model: Model) -> Record:
+    def place(source: Checkpoint) -> str:
+        return "@".join(filter(None, (source.location, source.revision)))
+
+    merged = {"adapter": place(model.adapter)} if model.adapter else {}
+    switchable = {name: place(source) for name, source in model.switchable}
+    return merged | ({"switchable_adapters": switchable} if switchable else {})
 
 
 def _group(plan: Plan, planned: GroupPlan) -> Record:

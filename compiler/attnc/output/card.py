@@ -95,6 +95,11 @@ def _building(
     commit = f" at commit {weights['revision']}" if weights["revision"] else ", a local checkpoint"
     yield "## How it was built"
     yield f"attnc {described['attnc']} compiled it from {_plain(weights['location'])}{commit}."
+    if merged := described.get("adapter"):
+        yield f"The LoRA adapter {_plain(merged['location'])} is merged into its weights."
+    for name, entry in described.get("switchable_adapters", {}).items():
+        file = f"`{manifest.adapter_file(name)}`"
+        yield f"{file} is the LoRA adapter {_plain(entry['location'])}, for `set_active_adapter`."
     yield _code(report.summary(plan))
     if source := described.get("spec"):
         local = {} if weights["revision"] else {"weights": weights["location"]}
@@ -103,6 +108,8 @@ def _building(
         yield f"This call builds it again{', given that checkpoint' if local else ''}:"
         yield _code(f"attnc.compile({', '.join(arguments)})")
     given = "" if weights["revision"] else " --weights CHECKPOINT"
+    if merged and not merged["revision"]:
+        given += " --adapter ADAPTER"
     yield f"`attnc verify .{given}` compares its logits with those of the checkpoint."
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Sources:
     weights: manifest.Weights | None = None
     data: Data | None = None
     options: Mapping[str, Any] | None = None
+    adapter_files: Mapping[str, bytes] = field(default_factory=dict)
+    adapter_keys: manifest.AdapterKeys = field(default_factory=manifest.AdapterKeys)
 
 
 def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]:
@@ -40,13 +42,14 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]
     plan, tokenizer, data = sources.plan, sources.tokenizer, sources.data
     built = _graphs(plan, sources.layout)
     copies = publishing.checkpoint_files(sources.checkpoint) if data and sources.checkpoint else {}
-    files = built | _configs(folder, sources, copies)
+    files = {**built, **_configs(folder, sources, copies), **sources.adapter_files}
     needed = [*files, manifest.FILE, *([data.name] if data else [])]
     folder.require_free(sorted(needed))
 
     described = configs.manifest(plan, tokenizer.tokens, tokenizer.tags, sources.weights, needed)
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
     described["graphs"] = _digests(built)
+    described.update(sources.adapter_keys)  # type: ignore[typeddict-item]
     if sources.layout != manifest.USUAL_LAYOUT:
         described["layout"] = sources.layout
     kept: list[str] = []

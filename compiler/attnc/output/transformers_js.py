@@ -42,6 +42,10 @@ def overrides(spec: Spec, options: Options) -> Options:
         raise _refusal(f"the {spec.cache.form} form", spans.get("form"), hint)
     if spec.model.media:
         raise _refusal("images or audio", spans.get("media"), "take `media` out of the spec")
+    if spec.model.switchable:
+        raise _refusal(
+            "switchable adapters", spec.model.switchable[0][1].span, "merge one with `--adapter`"
+        )
     if any(state.update == "replace" for state in spec.model.states):
         raise _refusal("layers with a recurrent state", spans.get("layers"), None)
     if spelling(options.get("io") or "") == "explicit":

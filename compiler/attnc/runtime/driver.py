@@ -25,6 +25,7 @@ from attnc.runtime.session import (
     Floats,
     MediaInputs,
     Rows,
+    chosen_adapter,
     chosen_length,
     chosen_provider,
     whole_number,
@@ -42,7 +43,8 @@ class Driver:
 
     `max_length` is the most tokens in a row, by default the model's capacity. `provider` is `cpu`
     or `cuda`, by default the one compiled for. `session_options` is an
-    `onnxruntime.SessionOptions` for the decoder, used as it is. Every refusal is an `AttncError`.
+    `onnxruntime.SessionOptions` for the decoder, used as it is. `adapter` names one of the folder's
+    switchable adapters. Every refusal is an `AttncError`.
 
     Every graph is loaded at once, so later changes to the folder do not reach the driver. Calls
     from several threads take turns.
@@ -57,6 +59,7 @@ class Driver:
         provider: str | None = None,
         threads: int | None = None,
         session_options: Any = None,
+        adapter: str | None = None,
     ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise error(f"`folder` must be a path, not {folder!r}")
@@ -72,6 +75,8 @@ class Driver:
         room = chosen_length(max_length, contract["capacity"])
         self._rules = rules_of(contract, room, wrapped_rewinds=True)
         self._decoder = self._load(manifest.layout_of(self._manifest)["graph"], session_options)
+        if adapter is not None:
+            self._decoder.use_adapter(chosen_adapter(adapter, self._folder, self._manifest))
         self._media_graphs = {name: self._load(name) for name in _media_files(contract["media"])}
         if manifest.read(self._folder) != self._manifest:
             raise error(f"{folder} was compiled again while it was loading", hint="open it again")

@@ -17,7 +17,14 @@ from attnc.runtime.driver import require_weights
 from attnc.runtime.libraries import genai, reporting
 from attnc.runtime.media import PIXELS, SAMPLES, checked_media, marker_tokens, real_patches
 from attnc.runtime.sequences import Ring, Rules, SequenceState, rules_of
-from attnc.runtime.session import Floats, MediaInputs, Rows, chosen_length, chosen_provider
+from attnc.runtime.session import (
+    Floats,
+    MediaInputs,
+    Rows,
+    chosen_adapter,
+    chosen_length,
+    chosen_provider,
+)
 from attnc.textfiles import read_json
 
 CONFIG = "genai_config.json"
@@ -41,6 +48,7 @@ class GenaiSession:
         provider: str | None = None,
         threads: int | None = None,
         session_options: dict[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> None:
         self.folder = folder = Path(folder)
         described = manifest.read(folder) if (folder / manifest.FILE).exists() else None
@@ -71,6 +79,12 @@ class GenaiSession:
             overlay = {"session_options": options | (session_options or {})}
             config.overlay(json.dumps({"model": {"decoder": overlay}}))
             self.model = genai().Model(config)
+        self._adapter: tuple[Any, str] | None = None
+        if adapter is not None:
+            file = chosen_adapter(adapter, folder, described)
+            with reporting(f"onnxruntime-genai cannot load {file}"):
+                self._adapter = genai().Adapters(self.model), adapter
+                self._adapter[0].load(str(file), adapter)
         self._generator: Any = None
         self._start(batch)
 
@@ -146,6 +160,8 @@ class GenaiSession:
                 size = {"max_length": max(self.max_length, least), "batch_size": len(self.lengths)}
                 params.set_search_options(**size, **_GREEDY)
                 self._generator = genai().Generator(self.model, params)
+                if self._adapter:
+                    self._generator.set_active_adapter(*self._adapter)
         return self._generator
 
     def _start(self, batch: int) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc import manifest
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import error
 from attnc.options import PROVIDERS, Provider, choose, token_count
@@ -53,6 +55,15 @@ def chosen_provider(asked: str | None, compiled_for: str) -> Provider:
             hint=f"{install_hint(provider)}, or ask for the provider `{HOST.provider}`",
         )
     return provider
+
+
+def chosen_adapter(name: str, folder: Path, described: manifest.Manifest | None) -> Path:
+    """The file of one of a folder's switchable adapters."""
+    names = [*described.get("switchable_adapters", ())] if described else []
+    if name not in names:
+        hint = f"it has {', '.join(names)}" if names else "compile it with `--switchable-adapter`"
+        raise error(f"{folder} has no switchable adapter `{name}`", hint=hint)
+    return folder / manifest.adapter_file(name)
 
 
 def chosen_length(asked: int | str | None, capacity: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import AttncError, error
@@ -54,6 +55,7 @@ class Settings:
     tolerance: float | None = None
     prompts: tuple[Prompt, ...] = ()
     foreign: Foreign | None = None
+    adapter: str | None = None  # the switchable one that is active
 
 
 def run_scenarios(
@@ -70,6 +72,11 @@ def run_scenarios(
     subject = _subject(described, settings)
     small = sum(file.stat().st_size for file in folder.glob("*.data")) < _TOO_SMALL_FOR_THREADS
     threads = 1 if small else None
+    opening: dict[str, Any] = {
+        "provider": provider,
+        "threads": threads,
+        "adapter": settings.adapter,
+    }
     played: dict[str, list[Trace]] = {}
 
     def play_all(session: Session, chosen: Sequence[Scenario]) -> None:
@@ -88,7 +95,7 @@ def run_scenarios(
     prompted: list[Outcome] = []
     if contract["io"] == "genai" and find_spec("onnxruntime_genai"):
         try:
-            session = GenaiSession(folder, provider=provider, threads=threads)
+            session = GenaiSession(folder, **opening)
         except AttncError as refusal:  # the driver can still say whether the graph is right
             notes.append(refusal_note("loading", refusal))
             unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
@@ -107,7 +114,7 @@ def run_scenarios(
     if rest := [scenario for scenario in every_scenario if scenario.name not in sent]:
         room = _room(rest, contract)
         try:
-            play_all(Driver(folder, provider=provider, threads=threads, max_length=room), rest)
+            play_all(Driver(folder, max_length=room, **opening), rest)
         except AttncError as refusal:
             notes.append(refusal_note("the driver", refusal))
 
@@ -122,8 +129,7 @@ def run_scenarios(
         tell("looking for the first layer that departs")
         shortest = min((s for s in every_scenario if s.name in wrong), key=_simplest_first)
         options = {
-            "provider": provider,
-            "threads": threads,
+            **opening,
             "max_length": _room([shortest], contract),
         }
         try:

@@ -20,15 +20,18 @@ from attnc.runtime.session import Array, MediaInputs
 from attnc.textfiles import read_json
 from attnc.verification.image_rules import ImageRule, visibility
 from attnc.verification.inside import EMBEDDING, Inside
+from attnc.verification.peft_model import with_adapter
 
 _CONVENTIONS = tomllib.loads(Path(__file__).with_name("conventions.toml").read_text("utf-8"))
 _OTHER_REFERENCE = "`--reference numpy` checks the compiler and the runtime without transformers"
 
 
-def obstacle(checkpoint: Path) -> str | None:
+def obstacle(checkpoint: Path, adapter: Path | None = None) -> str | None:
     """Why transformers cannot be the reference for a checkpoint, if it cannot."""
     if not (find_spec("torch") and find_spec("transformers")):
         return "transformers is not installed; `attnc[verify]` brings it"
+    if adapter and not find_spec("peft"):
+        return "PEFT is not installed; `attnc[verify]` brings it"
     if not (checkpoint / "config.json").is_file():
         return "the checkpoint has no config.json"
     from transformers.models.auto import modeling_auto as auto
@@ -47,10 +50,12 @@ class TransformersModel:
     The weights are loaded at the first call, by when the compiled model can have been let go.
     """
 
-    def __init__(self, checkpoint: Path, rule: ImageRule | None = None) -> None:
+    def __init__(
+        self, checkpoint: Path, rule: ImageRule | None = None, adapter: Path | None = None
+    ) -> None:
         import transformers
 
-        self._checkpoint = checkpoint
+        self._checkpoint, self._adapter = checkpoint, adapter
         self._model: Any = None
         self.version: str = transformers.__version__
         with quietly(), reporting(f"transformers cannot read {checkpoint}", _OTHER_REFERENCE):
@@ -148,7 +153,7 @@ class TransformersModel:
                 notes=["it would fill the gap with random numbers, and be no reference"],
                 hint=_OTHER_REFERENCE,
             )
-        return model.eval()
+        return with_adapter(model, self._adapter) if self._adapter else model.eval()
 
 
 def _numbers(config: Any, keys: str) -> tuple[int, ...]:

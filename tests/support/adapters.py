@@ -1,0 +1,45 @@
+"""Adapters that PEFT itself makes for the tiny models, with every trained tensor random."""
+
+import copy
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support.tiny import tiny
+
+ATTENTION = ["q_proj", "v_proj"]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`model` is the one that was saved, with its adapter unmerged."""
+
+    folder: Path
+    model: object = field(repr=False)
+
+    def logits(self, ids):
+        import torch
+
+        with torch.no_grad():
+            return self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def tuned(name, folder, *, vocab=None, seed=0, **config):
+    """`config` goes to `LoraConfig`. `vocab` resizes the model first."""
+    import peft
+    import torch
+
+    torch.manual_seed(seed)
+    base = copy.deepcopy(tiny(name).model)
+    if vocab:
+        base.resize_token_embeddings(vocab, mean_resizing=False)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": ATTENTION} | config
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter += 0.05 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
+    return Tuned(Path(folder), model.eval())
