@@ -65,13 +65,17 @@ class CacheEntry(TypedDict):
 
 
 class MediaEntry(TypedDict):
-    """Placeholder ids and the widths of the media graphs' inputs. Audio may be absent."""
+    """Placeholder ids and the widths of the media graphs' inputs. Audio may be absent.
+
+    With `host_embedding`, the embedding graph runs on the CPU, wherever the decoder does.
+    """
 
     hidden: int
     image_token: int
     patch_width: int
     audio_token: int | None
     samples_per_token: int | None
+    host_embedding: NotRequired[bool]
 
 
 class Contract(TypedDict):

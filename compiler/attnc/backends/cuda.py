@@ -60,6 +60,7 @@ CUDA = Backend(
     rules=(
         "fused_projections",
         "fused_experts",
+        "host_embedding",
         "lean_step",
         "narrow_norms",
         "folded_heads",

@@ -11,6 +11,7 @@ from attnc.emission import names
 from attnc.emission.contract import contract_of
 from attnc.emission.report import as_data
 from attnc.ir.model import Media
+from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import Plan
 
 _TAGS = "genai_tag_tokens"
@@ -46,6 +47,9 @@ def config_files(
     files: dict[str, Any] = {"genai_config.json": {"model": model, "search": search}}
     if media:
         model |= _media(media)
+        if plan.uses(HOST_EMBEDDING.name):
+            # Options of its own name no provider, which means the CPU.
+            model["embedding"]["session_options"] = {"intra_op_num_threads": 1}
         files[_IMAGE_PROCESSOR] = dict(media.image.processor)
         if media.audio:
             files[_AUDIO_PROCESSOR] = dict(media.audio.processor)

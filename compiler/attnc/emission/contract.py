@@ -7,6 +7,7 @@ from attnc.emission import names
 from attnc.ir import masks
 from attnc.ir.model import Media
 from attnc.ir.state import State
+from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import GroupPlan, Plan
 
 
@@ -25,7 +26,7 @@ def contract_of(plan: Plan) -> schema.Contract:
         "windows": sorted({p.facts.window for p in plan.groups if p.facts.window < plan.capacity}),
         "block_tokens": [list(b.tokens) for b in model.blocks if isinstance(b, masks.Runs)],
         "prefix": max((b.length for b in model.blocks if isinstance(b, masks.Prefix)), default=0),
-        "media": _media(model.media) if model.media else None,
+        "media": _media(plan, model.media) if model.media else None,
         "scores": [names.scores(layer.index) for layer in model.attending if layer.group.scores],
         "states": [_state(state) for state in states],
         "session_options": {
@@ -73,11 +74,12 @@ def _kernels(planned: GroupPlan) -> schema.KernelEntry:
     }
 
 
-def _media(media: Media) -> schema.MediaEntry:
+def _media(plan: Plan, media: Media) -> schema.MediaEntry:
     return {
         "hidden": media.image.program.result.width,
         "image_token": media.image.token,
         "patch_width": media.image.input_width,
         "audio_token": media.audio.token if media.audio else None,
         "samples_per_token": media.audio.input_width if media.audio else None,
+        "host_embedding": plan.uses(HOST_EMBEDDING.name),
     }

@@ -10,6 +10,7 @@ from attnc.diagnostics import error
 from attnc.emission import graphs, names
 from attnc.emission.graph import ELEMENTS, Element, Graph, Value, element_bytes
 from attnc.ir.state import State
+from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import Plan
 
 
@@ -55,7 +56,7 @@ def footprint(plan: Plan, step: int | None) -> Footprint:
         return Footprint(plan.storage.bytes, 0, caches, None, None)
     built, peak = graphs.build(plan), None
     loaded = {name: loaded_bytes(graph) for name, graph in built.items()}
-    on_host = 0
+    on_host = loaded.pop(names.EMBEDDING) if plan.uses(HOST_EMBEDDING.name) else 0
     if step is not None:
         from attnc.emission.peak import step_peak  # NumPy is slow to import
 

@@ -370,3 +370,15 @@ def _grouped(node: Node, q: Sketch, k: Sketch | None, _: Any, *rest: Sketch) -> 
     heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
     width = q.shape[2] if k else q.shape[2] // (heads + 2 * kv_heads) * heads
     return [Sketch((*q.shape[:2], width), q.element), *rest[:2]][: len(node.outputs)]
+
+
+@_rule("LinearAttention")
+def _recurrence(
+    _: Node, q: Sketch, k: Sketch, v: Sketch, state: Sketch, *gates: Sketch
+) -> list[Sketch]:
+    return [v, state]
+
+
+@_rule("QuantizeLinear")
+def _quantise(_: Node, x: Sketch, *scale_and_zero: Sketch) -> Sketch:
+    return Sketch(x.shape, "u8")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Spec
 from attnc.lowering import attention, limits
+from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle
 from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
@@ -49,6 +50,7 @@ _LEAN_STEP: Rule[LoweredModel] = Rule(
     ],
 )
 RULES = (
+    HOST_EMBEDDING,
     LAST_QUERY,
     FUSED_EXPERTS,
     _NO_MEMORY_PATTERN,

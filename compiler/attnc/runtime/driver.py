@@ -171,7 +171,10 @@ class Driver:
         options = options or binding.session_options(
             self._threads, self._contract["session_options"]
         )
-        return LoadedGraph(self._folder / name, self._provider, options, hint)
+        media = self._contract["media"]
+        on_host = name == "embedding.onnx" and media and media.get("host_embedding")
+        provider = HOST.provider if on_host else self._provider
+        return LoadedGraph(self._folder / name, provider, options, hint)
 
     def _positions(self, counts: Sequence[int]) -> dict[str, Array]:
         """The inputs that `--io explicit` has in place of the mask."""

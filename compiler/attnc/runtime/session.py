@@ -13,7 +13,7 @@ from attnc import manifest
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.diagnostics import error
 from attnc.options import PROVIDERS, Provider, choose, token_count
-from attnc.runtime.libraries import install_hint, is_available
+from attnc.runtime.libraries import install_hint, is_available, onnxruntime, preload_problems
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -53,6 +53,7 @@ def chosen_provider(asked: str | None, compiled_for: str) -> Provider:
         raise error(
             f"this model is to run on {label}, and ONNX Runtime finds no {label} device",
             hint=f"{install_hint(provider)}, or ask for the provider `{HOST.provider}`",
+            notes=preload_problems(onnxruntime()),
         )
     return provider
 

@@ -144,6 +144,8 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
                 found[weight] = 0, 1 / math.sqrt(weight.shape[1])
             case Convolve(weight=weight):
                 found[weight] = 0, 1 / math.sqrt(weight.shape[-1])
+            case ops.Attend(sinks=Weight() as weight):
+                found[weight] = 1.0, 1.0
             case Recur():
                 found |= dict.fromkeys(_constants_behind(tensor.inputs[3]), _SLOW_DECAY)
             case ops.Constant(Weight() as weight):

@@ -79,10 +79,13 @@ class Recording:
 
 
 @contextmanager
-def recording(reads=()):
-    """Log what the block asks of the device. If it fails, the message is kept as `error`."""
+def recording(reads=(), first=()):
+    """Log what the block asks of the device. If it fails, the message is kept as `error`.
+
+    `reads` are a `Step`'s. The values in `first` are each read once, before those.
+    """
     result, before = Recording(), allocated()
-    hook, answer = ctypes.c_void_p.in_dll(_library(), "trace_read_back"), _answering(reads)
+    hook, answer = ctypes.c_void_p.in_dll(_library(), "trace_read_back"), _answering(reads, first)
     with tempfile.NamedTemporaryFile("r") as log:
         hook.value = ctypes.cast(answer, ctypes.c_void_p).value
         _library().trace_start(log.name.encode())
@@ -99,12 +102,15 @@ def recording(reads=()):
     result.error = result.error or (invalid and f"a GPU would refuse this grid: {invalid}")
 
 
-def _answering(reads):
+def _answering(reads, first):
+    once = [np.asarray(value).tobytes() for value in first]
     values = [np.asarray(value).tobytes() for value in reads]
     turns = {len(v): itertools.cycle([w for w in values if len(w) == len(v)]) for v in values}
 
     def answer(address, size):
-        if size in turns:
+        if once and len(once[0]) == size:
+            ctypes.memmove(address, once.pop(0), size)
+        elif size in turns:
             ctypes.memmove(address, next(turns[size]), size)
         elif size <= _ONE_NUMBER:  # an arena would give whatever it last held there
             ctypes.memset(address, 0, size)

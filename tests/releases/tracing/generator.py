@@ -31,9 +31,8 @@ def trace(source, prompt, tokens, image, search):
         generator = og.Generator(model, params)
 
         ids = np.full((prompt.batch, prompt.new), _TEXT, np.int32)
-        # The vision graph reads back how many of the patches are real.
-        reads = (*prompt.reads, np.int32(image)) if image else prompt.reads
-        with device.recording(reads) as run:
+        # The vision graph reads back how many patches are real, for the pixels and for their grid.
+        with device.recording(prompt.reads, [np.int32(image)] * 2 if image else ()) as run:
             if image:
                 arrays, tensors = _with_image(ids, image, folder), og.NamedTensors()
                 for name, array in arrays.items():

@@ -134,7 +134,9 @@ class Node:
             # It appends in place. To evict, it moves the window to scratch and back.
             caches = written - self.outputs[0].bytes
             shifts = any("Compact" in event.name for event in self.events)
-            written += caches if shifts else -caches
+            # It reads only a step's own rows of the RoPE tables.
+            read = sum(tensor.bytes for tensor in self.inputs if len(tensor.shape) > 2)
+            return read + written + (caches if shifts else -caches) + 2 * scratch
         return self.read + written + 2 * scratch
 
 
