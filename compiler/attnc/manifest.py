@@ -83,7 +83,7 @@ class Contract(TypedDict):
 
     `session_options` are attributes or config entries of `onnxruntime.SessionOptions`.
     `batch_turns` says that a batch may send several tokens in more than one step, and `abilities`
-    what genai can do.
+    what genai can do. `experts` is there if the model has any.
     """
 
     provider: Provider
@@ -105,6 +105,7 @@ class Contract(TypedDict):
     kernels: list[KernelEntry]
     batch_turns: bool
     abilities: dict[str, bool]
+    experts: NotRequired[bool]
 
 
 class Tokens(TypedDict):
@@ -267,7 +268,7 @@ def _whole(data: dict[str, Any]) -> bool:
         and all(has(entry, Adapter.__required_keys__) for entry in switchable.values())
         and ("adapter" not in data or has(data["adapter"], Adapter.__required_keys__))
         and isinstance(data.get("graphs", {}), dict)
-        and has(data["contract"], Contract.__required_keys__)
+        and has(data["contract"], Contract.__required_keys__ - {"experts"})
         and isinstance(data["contract"]["states"], list)
         and all(has(state, StateEntry.__required_keys__) for state in data["contract"]["states"])
         and has(data["tokens"], Tokens.__required_keys__)

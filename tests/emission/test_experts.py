@@ -132,6 +132,18 @@ def test_shrunk(tmp_path, mxfp4, options):
     assert verdict.passed, str(verdict)
 
 
+def test_without_a_gpu_verify_leaves_out_an_operator_that_only_cuda_has(tmp_path):
+    path = spec(tmp_path, "", "fn(gate, up) = gelu_tanh(gate) * up")
+    verdict = attnc.verify(path, shrink=True, provider="cuda")
+    assert verdict.passed, str(verdict)
+
+
+@pytest.mark.parametrize(("dtype", "by_divergence"), [("f32", False), ("f16", True)])
+def test_verify_allows_for_experts_that_rounding_swaps(tmp_path, dtype, by_divergence):
+    verdict = attnc.verify(spec(tmp_path), shrink=True, dtype=dtype)
+    assert verdict.passed and ("mean KL" in str(verdict)) == by_divergence
+
+
 def test_the_example_in_the_docs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "experts.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```kv\n(.*?)```", page, re.DOTALL)

@@ -2,11 +2,13 @@
 
 import pytest
 
+import attnc
 from attnc.lowering.activations import KnownActivation
 from attnc.lowering.experts import FusedExperts
 from attnc.lowering.storage import Dense
-from tests.support.kv import refusal, transcript
-from tests.support.mixture import planned
+from attnc.resources import SPECS
+from tests.support.kv import refusal, transcript, write
+from tests.support.mixture import SWIGLU, planned
 from tests.targets.test_cuda_operators import on_the_host
 
 CUDA = {"provider": "cuda", "dtype": "f16"}
@@ -99,6 +101,22 @@ def test_int4_spares_the_router_and_mxfp4(tmp_path, arguments, override, bits):
     (experts,), (router,) = plan.storage.experts.values(), plan.storage.products.values()
     assert (experts.up.bits, experts.down.bits, experts.up.exact) == (bits, bits, bits == 8)
     assert isinstance(router.matrix, Dense)
+
+
+def test_a_build_that_the_cpu_cannot_load_says_so(tmp_path):
+    for activate, says in ((GEGLU, True), (SWIGLU, False)):
+        limits = planned(tmp_path, "", activate, options=CUDA).limits
+        assert any("--without fused_experts" in limit for limit in limits) == says
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [({"quant": "int4"}, True), ({}, False), (CUDA | {"quant": "int4"}, False)],
+)
+def test_more_tensors_than_linux_maps(tmp_path, options, warned):
+    text = (SPECS / "qwen3-moe.kv").read_text().replace("experts = 128", "experts = 512")
+    warnings = attnc.explain(write(tmp_path, text), **options).data["warnings"]
+    assert any("98,304 tensors" in warning for warning in warnings) == warned
 
 
 def test_mistakes(tmp_path, snapshot):

@@ -23,13 +23,14 @@ from attnc.diagnostics import AttncError, error
 from attnc.frontend.load import load
 from attnc.ir import masks
 from attnc.ir.model import Checkpoint, Model
+from attnc.lowering.experts import FUSED_EXPERTS
 from attnc.lowering.pipeline import make_plan
 from attnc.options import Options, StrPath, check_names, choose
 from attnc.prompts.encoder import Encoder
 from attnc.prompts.pipeline import FILE as TOKENIZER
 from attnc.runtime.driver import require_weights
 from attnc.runtime.foreign import Foreign, read_foreign
-from attnc.runtime.libraries import genai, onnxruntime
+from attnc.runtime.libraries import genai, is_available, onnxruntime
 from attnc.verification import transformers_model
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
 from attnc.verification.locating import Transparent
@@ -245,6 +246,10 @@ def _compiled(
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
     plan = make_plan(adapted(loaded), options)
+    if "moe_activations" in plan.relies_on and not is_available(plan.target.provider):
+        progress(note("the CPU's MoE lacks this activation, so the experts get the split form"))
+        without = [*(options.get("without") or ()), FUSED_EXPERTS.name]
+        plan = make_plan(plan.spec, options | Options(without=without))
     for warning in plan.warnings:
         progress(warning)
     progress(note(f"compiling {spec}"))

@@ -13,7 +13,7 @@ from attnc.lowering.plan import GroupPlan, Plan
 
 def contract_of(plan: Plan) -> schema.Contract:
     model, states = plan.model, plan.states
-    return {
+    contract: schema.Contract = {
         "provider": plan.target.provider,
         "dtype": plan.target.dtype,
         "quant": plan.target.quant,
@@ -36,6 +36,9 @@ def contract_of(plan: Plan) -> schema.Contract:
         "batch_turns": all(planned.form != "gqa" for planned in plan.groups),
         "abilities": {need: why is None for need, why in plan.abilities.items()},
     }
+    if plan.storage.experts:
+        contract["experts"] = True
+    return contract
 
 
 def _state(state: State) -> schema.StateEntry:

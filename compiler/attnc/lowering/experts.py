@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from attnc.diagnostics import Diagnostic, warning
 from attnc.ir import program as p
 from attnc.ir import runs
 from attnc.ir.experts import Experts
@@ -17,6 +18,8 @@ from attnc.planning.request import Request
 
 # The kernels read weights in tiles of this many columns: quantised ones, and dense ones.
 _QUANTISED_TILE, _DENSE_TILE = 64, 16
+# ORT maps each weight by itself. Linux allows 65,530 maps by default, and a process needs others.
+_MOST_MAPS = 60_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,24 @@ def capture_obstacle(lowered: LoweredModel) -> str | None:
     if any(isinstance(i.op, Experts) for i in lowered.instructions.values()):
         return "the split form of experts reads its row counts back from the device"
     return None
+
+
+def expert_limits(lowered: LoweredModel) -> Iterator[str]:
+    if "moe_activations" in lowered.relies_on:
+        yield (
+            "The CPU provider cannot load this build, since its MoE has only SwiGLU. For one that "
+            "it can, compile with `--without fused_experts`."
+        )
+
+
+def expert_warnings(lowered: LoweredModel) -> Iterator[Diagnostic]:
+    split = (stored for i, _, stored in _layers(lowered) if isinstance(i.op, Experts))
+    maps = sum(stored.count * len((*stored.up.blobs, *stored.down.blobs)) for stored in split)
+    if maps > _MOST_MAPS:
+        yield warning(
+            f"the experts are {maps:,} tensors, which is more than Linux lets ORT map by default",
+            hint="if loading fails with `std::bad_alloc`, run `sysctl vm.max_map_count=1048576`",
+        )
 
 
 def _layers(lowered: LoweredModel) -> Iterator[tuple[Instruction, Experts, StoredExperts]]:

@@ -9,7 +9,7 @@ from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Spec
 from attnc.lowering import attention, limits
 from attnc.lowering.embedding import HOST_EMBEDDING
-from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle
+from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle, expert_limits, expert_warnings
 from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
@@ -88,6 +88,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
+    warnings += expert_warnings(lowered)
     relies_on = {
         *lowered.relies_on,
         *from_genai,
@@ -109,7 +110,11 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         relies_on=tuple(sorted(relies_on)),
         abilities=abilities,
         step_limits=largest,
-        limits=(*limits.known_limits(request, groups), *largest.described(capacity)),
+        limits=(
+            *limits.known_limits(request, groups),
+            *expert_limits(lowered),
+            *largest.described(capacity),
+        ),
         warnings=tuple(warnings),
         scales_file=scales_file(spec.path, options.get("scales")),
     )

@@ -17,9 +17,13 @@ DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quant
 
 
 def quant_of(contract: Contract) -> Quant:
-    """The weights' quantisation. An int8 cache alone is judged as int8 weights are."""
+    """The weights' quantisation. An int8 cache alone is judged as int8 weights are.
+
+    So are 16-bit experts: rounding can swap two whose scores are close, and move a token's logits.
+    """
     int8_cache = any(state["dtype"] == "int8" for state in contract["states"])
-    return "int8" if int8_cache and contract["quant"] == "none" else contract["quant"]
+    swaps = contract.get("experts") and contract["dtype"] != "f32"
+    return "int8" if (int8_cache or swaps) and contract["quant"] == "none" else contract["quant"]
 
 
 def measured(comparison: Comparison, quant: Quant) -> float:
