@@ -74,6 +74,16 @@ def test_the_driver_takes_one_by_name(tmp_path):
         attnc.Driver(folder, adapter="sequel")
 
 
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [("qwen3_5_text", ["in_proj_qkv", "out_proj"]), ("qwen3_moe", ["q_proj", "o_proj"])],
+)
+def test_beside_recurrent_layers_and_experts(tmp_path, name, modules):
+    own = tuned(name, tmp_path / "own", target_modules=modules)
+    driver = attnc.Driver(compiled(name, tmp_path, {"own": own}).folder, threads=1, adapter="own")
+    np.testing.assert_allclose(driver.step([IDS])[0], own.logits(IDS)[-1], atol=1e-3)
+
+
 def test_verify_checks_each_and_notices_a_wrong_file(tmp_path, capsys):
     own, out = pair("llama", tmp_path), tmp_path / "out"
     flags = [

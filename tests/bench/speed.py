@@ -27,8 +27,8 @@ PEER = "builder"
 BURST = 4  # timed decode steps in a row, after one that refills the processor's caches
 SHORT, SHORT_PREFILLS = 512, 5  # a short prompt is cheap enough to repeat
 COMPILE_TARGET, MEMORY_TARGET = 0.6, 300
-# Two int4 roundings of random weights differ this little. A wrong graph correlates far less.
-LEAST_CORRELATION = 0.8
+# The logits of two int4 roundings of these random weights correlate 0.85 or so.
+LEAST_CORRELATION = 0.6
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from attnc import AttncError
 from attnc.checkpoints import hub as client
 from attnc.checkpoints.locate import locate, pinned_revision
 from attnc.ir.model import Checkpoint
+from tests.support.adapters import tuned
 from tests.support.handmade import contents
 
 COMMIT = "c0" * 20
@@ -201,3 +202,12 @@ def test_a_path_is_not_tried_on_the_hub(handmade, hub, refused, location):
     with refused():
         locate(Checkpoint(location, None, handmade.root, None))
     assert hub.requests == []
+
+
+def test_an_adapter_on_the_hub_is_pinned_merged_and_found_again(hub, tmp_path):
+    hub.folder = tuned("llama", tmp_path / "tuned").folder
+    spec = attnc.init("owner/model", tmp_path / "tuned.kv")
+    assert f'adapter = "owner/model"\n  adapter_revision = "{COMMIT}"' in spec.read_text()
+    folder = attnc.compile(spec, tmp_path / "merged", capacity=64).folder
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert attnc.verify(folder).passed

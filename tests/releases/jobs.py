@@ -60,6 +60,11 @@ def generate(folder, prompt, count):
     return og.__version__, generator.get_sequence(0).tolist()
 
 
+def with_adapter(folder, name, ids):
+    """The last logits from genai and from the driver."""
+    return [kind(folder, threads=1, adapter=name).step([ids])[0] for kind in (GenaiSession, Driver)]
+
+
 def run_guard(model, provider="CPUExecutionProvider"):
     """The operators left after loading a guarded graph, or the error from loading or running it."""
     options = onnxruntime().SessionOptions()
