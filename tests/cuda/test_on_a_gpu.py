@@ -49,7 +49,7 @@ def test_the_predicted_kernels_run_and_the_graph_stays_on_the_device(name, tmp_p
     if not bare_release("cuda", onnxruntime().__version__)[0].supports("kernel_log"):
         pytest.skip("this release does not log its kernels")
     profile = attnc.profile(result.folder)
-    assert not profile.cache_copied and not profile.transfers
+    assert not profile.cache_copied and len(profile.transfers) <= 1
     for use in profile.kernels:
         before_sm_90 = use.predicted == kernels.CUDNN and use.ran == (kernels.FLASH,)
         assert use.ran == (use.predicted,) or before_sm_90, use

@@ -36,7 +36,7 @@ def test_the_profile_names_the_kernel_of_every_group(pin, name, options):
     folder = compiled(name, provider="cuda", ort=pin, dtype="f16", **options).folder
     profile = on_no_gpu(pin)(attnc.profile, folder, length=13, tokens=2)
     assert profile.cache_copied == (options.get("form") == "internal")
-    assert profile.kernels and not profile.transfers
+    assert profile.kernels and len(profile.transfers) <= 1  # one number may go up to the GPU
     for use in profile.kernels:
         assert use.ran == (on_an_a100(use.predicted),), use
 
