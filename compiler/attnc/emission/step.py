@@ -247,7 +247,7 @@ class Step(Shared):
             # device cannot refuse that mask, so there any graph that the Engine can run takes it.
             takes = self.separate_device or self.plan.abilities["engine"] is None
             if takes and self.plan.logits == "all":
-                own = b("Max", own, b.cast(self.is_single(), "i64"))
+                own = b("Max", own, b.cast(self.is_single_on_device(), "i64"))
         else:
             own = b("Slice", mask, b("Sub", total, self.size), total, [1])
         self.real = b("ReduceSum", own, [1], keepdims=0)
