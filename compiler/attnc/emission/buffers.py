@@ -183,7 +183,9 @@ class RingBuffer(Buffer):
     @once
     def _first_written(self) -> Value:
         b, step = self.b, self.step
-        reach = max(p.facts.reach for p in step.plan.groups if p.update == "ring")
+        # A static ring makes its own check, and with kept tokens it reaches back to the start.
+        rings = (p for p in step.plan.groups if p.update == "ring" and not p.schedule.static)
+        reach = max(p.facts.reach for p in rings)
         short = b("Max", b("Sub", b("Min", step.length(), reach), self.slots()), 0)
         message = (
             f"the length is beyond this ring, which has fewer slots than its window of {reach}"

@@ -30,8 +30,8 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
     rewind = None
     if any(planned.uses("ring") for planned in groups):
         rewind = "a ring forgets what has left its window"
-    elif grows and not request.rewinds_growing_cache:
-        rewind = "genai cannot rewind a growing cache whose layers differ in shape"
+    elif grows:
+        rewind = request.against_growing_rewind
     return {
         "beams": None if grows else "genai's beam search cannot use fixed buffers",
         "rewind": rewind,

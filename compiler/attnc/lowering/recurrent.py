@@ -69,3 +69,8 @@ def recurrent_limits(request: Request) -> Iterator[str]:
             "cannot tell if a rewind left them as they were. genai 0.13 allows such a rewind, and "
             "every release allows beam search on a growing cache; both give wrong results."
         )
+        if request.spec.model.media:
+            yield (
+                "In a model with media, genai allows any rewind and resets no recurrent or "
+                "convolution state, not even for 0, and results are wrong. Make a new generator."
+            )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from attnc.ir import masks
 from attnc.lowering.program import LoweredModel
-from attnc.lowering.schedule import GroupPlan, Kernel
+from attnc.lowering.schedule import SINK_CHANNELS, GroupPlan, Kernel
 from attnc.options import DTYPE_BYTES
 from attnc.planning.request import Request
 
@@ -63,11 +63,11 @@ def step_limits(request: Request, lowered: LoweredModel) -> StepLimits:
         pairs = _LARGEST_COPY // 4 // max(rows) if rows else None
         return StepLimits(min(tokens, default=None), None, pairs, elements)
     tokens += [
-        elements // (mask_rows(g, k) * _tile_keys(g, k))
+        elements // (pair_elements(g, k) * _tile_keys(g, k))
         for g, k in longs
         if k.keys == "tiles" and k.tile
     ]
-    rows = [mask_rows(g, k) for g, k in whole if k.masked]
+    rows = [pair_elements(g, k) for g, k in whole if k.masked]
     heads = [_copied_width(g, k) for g, k in whole]
     return StepLimits(
         tokens=min([_LARGEST_OFFSET // max(_widths(lowered)), *tokens]),
@@ -90,9 +90,16 @@ def mask_rows(planned: GroupPlan, kernel: Kernel) -> int:
     return group.heads // group.kv_heads if kernel.folded else 1
 
 
+def pair_elements(planned: GroupPlan, kernel: Kernel) -> int:
+    """The same for the mask or, where they are a tensor of the graph, the scores."""
+    has_scores = kernel.operator == "MatMul" or planned.group.scores
+    return planned.group.heads if has_scores else mask_rows(planned, kernel)
+
+
 def _copied_width(planned: GroupPlan, kernel: Kernel) -> int:
     group = planned.group
-    return (group.heads if kernel.expanded else group.kv_heads) * group.head_dim
+    width = group.head_dim + (SINK_CHANNELS if planned.sinks else 0)
+    return (group.heads if kernel.expanded else group.kv_heads) * width
 
 
 def _widths(lowered: LoweredModel) -> Iterator[int]:

@@ -107,8 +107,8 @@ def _unmet_need(request: Request, form: Form) -> str | None:
         return "the spec needs `beams`, and genai's beam search cannot use fixed buffers"
     if form == "internal" and request.needs("graph_capture"):
         return "the spec needs `graph_capture`, and a growing cache changes shape on every step"
-    if form == "internal" and request.needs("rewind") and not request.rewinds_growing_cache:
-        return "the spec needs `rewind`, and genai cannot rewind growing caches of unequal shapes"
+    if form == "internal" and request.needs("rewind") and request.against_growing_rewind:
+        return f"the spec needs `rewind`, and {request.against_growing_rewind}"
     if form in ("internal", "gqa") and request.io == "explicit":
         return "`--io explicit` feeds write indices, which this form cannot take"
     if form in ("internal", "gqa") and request.target.int8_cache:

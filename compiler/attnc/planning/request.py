@@ -67,9 +67,12 @@ class Request:
         return any(isinstance(op, Attend) and op.layer.group is group and op.sinks for op in ops)
 
     @property
-    def rewinds_growing_cache(self) -> bool:
-        """genai rewinds a growing cache only if all layers have one shape; attnc's driver any."""
-        return len({(group.kv_heads, group.head_dim) for group in self.spec.model.groups}) == 1
+    def against_growing_rewind(self) -> str | None:
+        """Why genai cannot rewind a growing cache, if it cannot. attnc's driver rewinds any."""
+        model = self.spec.model
+        if len({(group.kv_heads, group.head_dim) for group in model.groups}) > 1:
+            return "genai cannot rewind a growing cache whose layers differ in shape"
+        return "genai cannot rewind a growing cache in a model with media" if model.media else None
 
     def prove(self, group: Group) -> MaskFacts:
         if group.bias:

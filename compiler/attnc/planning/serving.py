@@ -49,5 +49,5 @@ def _obstacles(
         yield "`--logits last` leaves out logits that genai reads"
     if need == "engine" and "append" in updates:
         yield "the Engine cannot batch a growing cache, which `beams` and the internal form have"
-    if need == "speculation" and "append" in updates and not request.rewinds_growing_cache:
-        yield "genai cannot rewind a growing cache whose layers differ in shape"
+    if need == "speculation" and "append" in updates and request.against_growing_rewind:
+        yield request.against_growing_rewind

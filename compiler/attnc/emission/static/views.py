@@ -14,7 +14,7 @@ from attnc.emission.static.rows import CacheRows
 from attnc.emission.static.tiles import BatchTiles
 from attnc.emission.step import Step
 from attnc.lowering.schedule import GroupPlan, Kernel
-from attnc.lowering.step_limits import mask_rows
+from attnc.lowering.step_limits import mask_rows, pair_elements
 
 _Named = dict[str, tuple[Value, Element]]
 
@@ -128,7 +128,13 @@ class Views(Shared):
 
     def _grid(self, step: Step, emitter: KernelEmitter) -> Grid:
         b = self.b
-        slots = b("Unsqueeze", counting(b, 0, self.keys_read(step, emitter.kernel)), [0])
+        count = self.keys_read(step, emitter.kernel)
+        if step.separate_device and emitter.kernel.keys == "all" and not emitter.single:
+            # The step's own checks count its live keys, and this kernel reads every slot.
+            pairs = b("Mul", b("Mul", step.batch(), step.size), count)
+            excess = step.require_mask(pairs, pair_elements(self._planned, emitter.kernel))
+            count = b("Add", count, excess)
+        slots = b("Unsqueeze", counting(b, 0, count), [0])
         if not emitter.single:
             return Grid(step.positions(), slots, b("Less", slots, step.per_row(step.end())))
         last, ring = step.per_row(step.last_position()), self._ring(step)
