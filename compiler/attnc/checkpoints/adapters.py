@@ -198,7 +198,7 @@ def _check_shapes(model: Model, changes: _Changes) -> None:
         shapes.setdefault(HEAD, shapes[changes.table.name])
     found = [(name, entry.shape) for name, entry in changes.saved.items()]
     for name, factors in changes.factors.items():
-        shape = factors.b.shape[0], factors.a.shape[1]
+        shape: tuple[int, ...] = factors.b.shape[0], factors.a.shape[1]
         found.append((name, shape[::-1] if _flipped(model, name, factors) else shape))
     if wrong := [(name, shape) for name, shape in found if shape != shapes[name]]:
         name, shape = wrong[0]

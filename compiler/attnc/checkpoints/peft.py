@@ -101,7 +101,8 @@ def read_adapter(folder: Path) -> Adapter:
         raise error(f"{folder} has no {WEIGHTS}", hint=NO_PICKLES if pickled else None)
 
     halves: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
-    saved, originals = {}, {}
+    saved: dict[str, Entry] = {}
+    originals: dict[str, Entry] = {}
     for key, entry in sorted(read_header(folder / WEIGHTS).items()):
         name = key.removeprefix(_PREFIX)
         if entry.dtype not in FLOATS:

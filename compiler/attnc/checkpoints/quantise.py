@@ -150,7 +150,8 @@ def _round(x: Floats, grid: _Grid, bits: int, out: Floats) -> Floats:
     np.divide(x, grid.step, out=out)
     np.rint(out, out=out)
     np.maximum(out, -grid.zero, out=out)
-    return np.minimum(out, 2**bits - 1 - grid.zero, out=out)
+    np.minimum(out, 2**bits - 1 - grid.zero, out=out)
+    return out
 
 
 def _packed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
