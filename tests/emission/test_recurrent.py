@@ -4,9 +4,11 @@ import numpy as np
 import onnxruntime_genai as og
 import pytest
 
-from attnc import AttncError, Driver, manifest
+from attnc import AttncError, Driver, manifest, verify
 from attnc.commands.plan import plan
+from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
+from attnc.verification.numpy_recurrent import recurred
 from tests.support.hybrid import EVERY_KIND, compiled, spec_of
 from tests.support.kv import refusal, transcript
 from tests.support.parity import assert_parity
@@ -85,6 +87,21 @@ def test_two_layers_keep_their_latents_in_one_pair_of_buffers(tmp_path, layers, 
     held = [value.numpy().nbytes for value in Driver(folder).caches.values()]
     assert held == [64 * 24 * 4] * buffers
     assert manifest.read(folder)["plan"]["cache_bytes"] == sum(held)
+
+
+@pytest.mark.parametrize("spec", ["qwen3.5.kv", "lfm2.kv"])
+def test_a_shrunk_hybrid_survives_quantisation(spec):
+    verdict = verify(SPECS / spec, shrink=True, capacity=64, quant="int4")
+    assert verdict.passed, str(verdict)
+
+
+def test_a_shrunk_hybrid_shows_a_wrong_decay(monkeypatch):
+    def forgetful(op, query, key, value, decay, rate):
+        return recurred(op, query, key, value, 1.1 * decay, rate)
+
+    monkeypatch.setattr("attnc.verification.numpy_model.recurred", forgetful)
+    verdict = verify(SPECS / "qwen3.5.kv", shrink=True, capacity=64)
+    assert min(outcome.error for outcome in verdict.outcomes) > 0.01
 
 
 def test_what_cannot_be_planned(tmp_path, snapshot):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 
@@ -84,5 +85,6 @@ def test_a_genai_row_starts_at_the_release_it_names(capability, tmp_path):
     only = ("long prompt", "padded batch")
     error = functools.partial(worst_error, model=model, folder=folder, runtime="genai", only=only)
     assert error(on_cpu(NEWEST, first))[0] < TOLERANCE
-    with pytest.raises(attnc.AttncError):
-        error(on_cpu(NEWEST, GENAI[GENAI.index(first) - 1]))
+    # A release that does not know a state's input crashes, so this process is not one to reuse.
+    with pytest.raises((attnc.AttncError, BrokenProcessPool)):
+        error(on_cpu.__wrapped__(NEWEST, GENAI[GENAI.index(first) - 1]))

@@ -27,7 +27,7 @@ _Node = TypeVar("_Node", bound=masks.Expression)
 _MOST_WEIGHTS = 100_000_000
 _LOGIT_SPREAD = 2.0
 _SCORE_SPREAD = 1.0
-_RECURRENCE_GAIN = 0.1  # a normalised recurrence amplifies rounding errors, as sharp scores do
+_HYBRID_BRANCH_GAIN = 0.05
 _SLOW_DECAY = (-1.0, 0.5)  # of a decay's logarithm and bias, so that a state outlasts a step
 
 
@@ -117,13 +117,13 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
             group = tensor.op.layer.group
             natural = abs(group.scale) * math.sqrt(group.head_dim) or 1.0
             gains |= dict.fromkeys(tensor.inputs[:2], math.sqrt(_SCORE_SPREAD / natural))
-    recurred: set[Tensor] = set()  # results of a recurrence that no projection has read yet
-    for tensor in tensors:
-        if isinstance(tensor.op, ops.Linear) and tensor.inputs[0] in recurred:
-            gains[tensor] = _RECURRENCE_GAIN
-        elif isinstance(tensor.op, Recur) or recurred.intersection(tensor.inputs):
-            recurred.add(tensor)
     head = next((t for t in model.decoder.tensors[::-1] if isinstance(t.op, ops.Linear)), None)
+    if head and model.replaced_states:
+        # Gated layers amplify rounding errors too, unless each adds little to the residual stream.
+        for tensor in tensors:
+            writes = isinstance(tensor.op, ops.Linear) and tensor.width == head.inputs[0].width
+            if writes and not isinstance(tensor.inputs[0].op, ops.Norm):
+                gains[tensor] = _HYBRID_BRANCH_GAIN
 
     found: dict[Weight, tuple[float, float]] = {}
     for tensor in tensors:
