@@ -47,7 +47,8 @@ def _experts(target: Target, operation: Operation) -> int:
 def _attention(target: Target, operation: Operation) -> int:
     op, attributes, inputs, outputs = operation
     number = DTYPE_BYTES[target.dtype]
-    query, key, _, *rest = (*inputs, *[None] * 11)
+    padded = [*inputs, *[None] * 11]  # for the optional ones
+    query, key, rest = padded[0], padded[1], padded[3:]
     assert query
     if op == "Attention":
         assert key

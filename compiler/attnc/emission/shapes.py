@@ -290,7 +290,8 @@ def _gather(node: Node, x: Sketch, indices: Sketch) -> Sketch:
 
 
 def _places(node: Node, data: NDArray[Any], indices: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-    axis, grid = node.attributes.get("axis", 0), list(np.indices(indices.shape, sparse=True))
+    axis = node.attributes.get("axis", 0)
+    grid: list[NDArray[Any]] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices % data.shape[axis]
     return tuple(grid)
 
