@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import attnc
 from attnc import manifest
@@ -13,7 +15,7 @@ from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 from tests.emission.test_graphs import nodes_of
 from tests.support.built import built, command
-from tests.support.masked import BLOCK, Masked, largest_error, text
+from tests.support.masked import BLOCK, Masked, biases, cacheable, largest_error, text
 from tests.support.parity import assert_parity
 from tests.support.tiny import tiny
 
@@ -206,10 +208,10 @@ def test_the_target_field_and_the_flags(tmp_path, capsys):
 @pytest.mark.parametrize("options", [{"ort": "1.28"}, CUDA], ids=["cpu", "cuda"])
 def test_both_branches_write_in_place_and_ort_warns_of_nothing(tmp_path, capfd, options):
     model = Masked(tmp_path, IMAGES)
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 2
+    session = onnxruntime.SessionOptions()
+    session.log_severity_level = 2
     folder = model.compile(contrib=True, **options)
-    driver = attnc.Driver(folder, provider="cpu", session_options=settings)
+    driver = attnc.Driver(folder, provider="cpu", session_options=session)
     assert largest_error(driver, model.reference, [text(9)], [(5,), (1,), (2,), (1,)]) < 0.05
     assert capfd.readouterr().err == ""
 
@@ -233,3 +235,27 @@ def test_a_sum_that_only_its_norm_reads_is_not_an_output():
     nodes = [*nodes_of(graph_of(built("qwen3", contrib=True, **CUDA)))]
     fused = [node for node in nodes if node.op_type == "SkipSimplifiedLayerNormalization"]
     assert sorted(len(node.output) for node in fused) == [1, 4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "expected"),
+    [("causal", {}, DECODE), ("causal", CUDA, ALL), ("causal and window(128)", {}, READER)],
+    ids=str,
+)
+def test_sinks(tmp_path, mask, options, expected):
+    model = Masked(tmp_path, mask, cache=ROOM, sinks=', sinks = weight("sinks", [4])')
+    driver = model.driver(batch=2, contrib=True, **options)
+    assert rules(tmp_path / "out") == expected
+    error = largest_error(driver, model.reference, rows_with_images(), TURNS)
+    assert error < (0.05 if options else 1e-3)
+
+
+@settings(max_examples=12)
+@given(mask=cacheable, bias=st.none() | biases)
+def test_any_mask_and_bias(tmp_path_factory, mask, bias):
+    fields = f"bias = {bias}" if bias else ""
+    model = Masked(tmp_path_factory.mktemp("mask"), mask, fields)
+    rows = [text(30, 1), text(30, 2)]
+    rows[0][4:8] = [BLOCK] * 4
+    turns = [(10, 3), (1, 1), (2, 9), *[(1, 1)] * 6, (5, 5), (1, 1)]
+    assert largest_error(model.driver(batch=2, contrib=True), model.reference, rows, turns) < 1e-3
