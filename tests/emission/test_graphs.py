@@ -82,8 +82,7 @@ def test_the_external_mask_is_built_once_for_the_group(tmp_path, provider):
     _, nodes = without_weights("smollm2.kv", tmp_path, form="external", provider=provider)
     attentions = of_type(nodes, "Attention")
     assert all(node.input[6] for node in attentions)
-    # The CPU has one for a whole step, and one for a single query.
-    assert len({node.input[3] for node in attentions} - {""}) == (2 if provider == "cpu" else 1)
+    assert len({node.input[3] for node in attentions} - {""}) == 1
     assert not of_type(nodes, "LessOrEqual")
     assert Counter(node.op_type for node in nodes)["Cos"] <= 2  # every token, and the last alone
 

@@ -142,3 +142,11 @@ def test_families_with_head_norms_windows_and_lent_caches(name, monkeypatch):
 def test_what_cannot_have_it_is_refused(tmp_path, options, cause):
     with pytest.raises(attnc.AttncError, match=cause):
         attnc.explain(Masked(tmp_path).spec, **{"cache_dtype": "int8", **options})
+
+
+@pytest.mark.parametrize("mask", ["causal", "causal and window(128)"])
+def test_sinks(tmp_path, monkeypatch, mask):
+    model = Masked(tmp_path, mask, cache=ROOM, sinks=', sinks = weight("sinks", [4])')
+    round_the_reference(monkeypatch, attnc.calibrate(model.spec, text=[text(200, seed=9)]))
+    driver = model.driver(batch=2, cache_dtype="int8")
+    assert largest_error(driver, model.reference, rows_with_images(), TURNS) < TIES

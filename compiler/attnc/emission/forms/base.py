@@ -76,7 +76,8 @@ class CacheForm(Shared, ABC):
         return self.attend(layer, projections)
 
     def take_sinks(self, projections: Projections) -> None:
-        self._sinks = projections.sinks and Sinks(self.b, self.group, projections.sinks)
+        logits = projections.sinks
+        self._sinks = Sinks(self.b, self.group, logits) if logits else None
 
     @abstractmethod
     def attend(self, layer: Layer, projections: Projections) -> Value:

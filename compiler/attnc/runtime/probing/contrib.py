@@ -43,7 +43,7 @@ def int8_cache(scatter: NodeCase) -> list[NodeCase]:
     """Rounding that saturates, the write, and the way back."""
     rows = np.array([-300, -2.75, 0.25, 126.5, 300], np.float32)
     codes = np.array([-128, -3, 0, 126, 127], np.int8)
-    given = [rows, np.ones((), rows.dtype), np.zeros((), np.int8)]
+    given: list[Array] = [rows, np.ones((), rows.dtype), np.zeros((), np.int8)]
 
     def whole(array: Any) -> Any:
         return array if array.dtype == np.int64 else (array * 20).astype(np.int8)
