@@ -14,10 +14,10 @@ from attnc.targets.target import Target
 def _prefer(target: Target, call: Call) -> Preference:
     if call.heads == call.kv_heads or predict(target, call).kernel == FLASH:
         reason = "the mask is causal, so the kernel needs none"
-        return Preference("maskless", reason, "a mask rules out Flash and cuDNN")
+        return Preference("maskless", reason, "it has nothing to add for a causal mask")
     return Preference(
         "external",
-        "folded heads reach the memory-efficient kernel with no copy of K and V",
+        "without Flash, a short step is faster with folded heads and a mask",
         "it cannot reach Flash here, and its heads cannot be folded",
     )
 

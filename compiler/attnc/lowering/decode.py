@@ -42,6 +42,8 @@ def _against_plain(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
     yield dtype != "f32", f"the {request.backend.label} has no fast MatMul in {dtype}"
 
 
+# Measured for a windowed layer, and no faster: the Attention operator, a packed Q·Kᵀ, split rows,
+# products tiled to the core's cache, block-diagonal views of K, and a Scan in place of the copy.
 RULES: tuple[Rule[GroupPlan], ...] = (
     Rule(
         "gathered_prefix",

@@ -8,7 +8,7 @@ from attnc.lowering.rules import Rule
 from attnc.lowering.schedule import GroupPlan, When
 from attnc.planning.request import Request
 
-TILE = 128  # queries
+TILE = 128  # queries; 96, 192 and 256 time the same
 
 
 def _add_tiles(request: Request, planned: GroupPlan) -> GroupPlan:
