@@ -13,6 +13,7 @@ import pytest
 from attnc import AttncError, Driver, manifest
 from attnc.commands.compile import compile_plan
 from attnc.frontend.load import load
+from attnc.ir.experts import Experts
 from attnc.lowering.pipeline import NAMES, make_plan
 from attnc.runtime.genai_session import GenaiSession
 from attnc.verification.comparison import compare
@@ -55,6 +56,10 @@ def planned(random, spec, room, change=lambda model: model):
         options = random_options(random, room)
         try:
             loaded = load(spec, options)
+            if any(isinstance(tensor.op, Experts) for tensor in loaded.model.decoder.tensors):
+                # 16-bit rounding can swap two experts, so no bound on the largest error holds.
+                options["dtype"] = "f32"
+                loaded = load(spec, options)
             if "moe_activations" in make_plan(loaded, options).relies_on:
                 continue  # only CUDA has that kernel
         except AttncError as error:
@@ -68,6 +73,10 @@ def worst_share(random, plan, folder, reference, edges, room):
     """The largest error as a share of what is allowed, and what was done."""
     described = manifest.read(compile_plan(plan, folder, no_weights=False).folder)
     contract, batch = described["contract"], random.choice([1, 1, 2, 3])
+    if any(g.form == "gqa" and g.update == "ring" for g in plan.groups) and (
+        not plan.target.supports("gqa_padded_steps")
+    ):
+        batch = 1  # the model's limits say that a padded batch is an error
     drivable = plan.io == "genai" and not any("genai" in w.message for w in plan.warnings)
     kind = GenaiSession if drivable and random.random() < 0.4 else Driver
     session = kind(folder, batch=batch, max_length=room, provider="cpu", threads=1)

@@ -1,7 +1,5 @@
 """The specs in `specs/`, at their real sizes."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +13,7 @@ from attnc.ir.experts import Experts
 from attnc.ir.program import Elementwise, Linear, Norm
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
+from tests.emission.test_graphs import nodes_of
 
 READY = sorted(path.name for path in SPECS.glob("*.kv"))
 
@@ -60,8 +59,9 @@ def test_the_real_12b_compiles_without_weights(name, tmp_path):
 
     attnc.compile(SPECS / name, tmp_path, no_weights=True, **options)
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
-    assert Counter(node.op_type for node in graph.node)["TensorScatter"] == 96
-    assert {node.domain for node in graph.node} == {""}
+    nodes = list(nodes_of(graph))
+    assert len({node.input[0] for node in nodes if node.op_type == "TensorScatter"}) == 96
+    assert {node.domain for node in nodes} == {""}
     assert {path.stem for path in tmp_path.glob("*.onnx")} == {
         "model",
         "embedding",

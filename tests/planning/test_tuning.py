@@ -108,22 +108,24 @@ def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
 
 def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": SPECS / "gemma4-e2b.kv"}
+    others = {
+        "paired_latents": "deepseek_v3",
+        "fused_experts": "qwen3_moe",
+        "host_embedding": "gemma4",
+    }
 
     @functools.cache
-    def graph(provider, without, contrib):
+    def graph(spec, provider, without, contrib):
         options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
         options["contrib"] = contrib
-        folder = attnc.compile(
-            specs[provider], tmp_path, no_weights=True, without=without, **options
-        )
+        folder = attnc.compile(spec, tmp_path, no_weights=True, without=without, **options)
         return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
-        if name == "fused_experts":  # neither model has any: see tests/lowering/test_experts.py
-            continue
         contrib = name.startswith(("gqa_", "skip_"))
         provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
-        assert graph(provider, (name,), contrib) != graph(provider, (), contrib), name
+        spec = tiny(others[name]).spec if name in others else specs[provider]
+        assert graph(spec, provider, (name,), contrib) != graph(spec, provider, (), contrib), name
     told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
     assert "off ring: switched off" in str(told)
 

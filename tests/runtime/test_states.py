@@ -78,6 +78,8 @@ def test_format_1_is_given_the_contract_of_today(handmade, options):
     folder = attnc.compile(handmade.spec, handmade.out, no_weights=True, **options).folder
     written = json.loads((folder / "attnc.json").read_text())
     change_json(folder / "attnc.json", as_format_1)
+    if "provider" in options:  # format 1 had no session options for CUDA
+        written["contract"]["session_options"] = {}
     assert manifest.read(folder) == written
     assert len(written["contract"]["states"]) == 4
 

@@ -18,7 +18,6 @@ from attnc.lowering.plan import Plan
 from attnc.options import Options, spelling
 from attnc.output.publishing import as_json
 from attnc.planning.decisions import Decision
-from attnc.targets.table import is_newer
 
 NAME = "transformers.js"
 BATCH = "batch_size"  # it takes any other symbolic size of a cache for 0
@@ -51,7 +50,7 @@ def overrides(spec: Spec, options: Options) -> Options:
     if spelling(options.get("io") or "") == "explicit":
         raise _refusal("`--io explicit`", None, "it feeds an attention mask, so leave `--io` out")
     fitting = Options(form="internal")
-    if is_newer(str(target.ort.series), FACTS["ort"]):
+    if target.pinned_after(FACTS["ort"]):
         if options.get("ort") is not None:
             hint = f"release {FACTS['release']} bundles ORT {FACTS['ort']}, so leave `--ort` out"
             raise _refusal(f"a pin of {target.ort}", None, hint)

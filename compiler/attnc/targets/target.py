@@ -45,6 +45,10 @@ class Target:
         """The highest opset that the pinned release loads, whatever attnc's ceiling."""
         return _highest_opset(self.ort)
 
+    def pinned_after(self, release: str) -> bool:
+        """Whether the pin is a later series of ORT than that one."""
+        return not Version.parse(release).series.reaches(self.ort.series)
+
     def supports(self, name: str) -> bool:
         """Whether the pinned release and every later known one have the capability."""
         return self.opset >= CAPABILITIES[name].opset and self._released(name)
