@@ -9,6 +9,7 @@ import attnc
 from tests.releases import jobs
 from tests.releases.installed import LOGGING_PINS, NEWEST, needs_tracer, on_no_gpu
 from tests.releases.models import compiled
+from tests.releases.tracing import Step, trace
 from tests.releases.tracing.device import on_an_a100
 from tests.support.tiny import tiny
 
@@ -36,7 +37,10 @@ def test_the_profile_names_the_kernel_of_every_group(pin, name, options):
     folder = compiled(name, provider="cuda", ort=pin, dtype="f16", **options).folder
     profile = on_no_gpu(pin)(attnc.profile, folder, length=13, tokens=2)
     assert profile.cache_copied == (options.get("form") == "internal")
-    assert profile.kernels and len(profile.transfers) <= 1  # one number may go up to the GPU
+    # Older releases upload a constant for each branch that reads it, which must cause no wait.
+    assert profile.kernels and (len(profile.transfers) <= 1 or pin != NEWEST)
+    [token] = trace(folder, Step(13, 1), pin=pin)
+    assert (token.error, token.waits) == (None, 0)
     for use in profile.kernels:
         assert use.ran == (on_an_a100(use.predicted),), use
 

@@ -18,7 +18,7 @@ pytestmark = needs_releases
 @pytest.mark.parametrize("pin", PINS)
 def test_a_guard_names_the_release_or_is_folded_away(pin, capability):
     target = bare_release("cpu", pin)[0]
-    where = {"provider": "cuda", "opset": 24} if capability == "moe" else {}
+    where = {"provider": "cuda", "opset": 24} if capability in ("moe", "skip_norm") else {}
     needed = replace(target, dtype="f16", **where).first_with(capability)
     outcome = on_cpu(pin)(jobs.run_guard, guarded_model(capability, needed, target))
     if PINS.index(pin) >= PINS.index(needed):

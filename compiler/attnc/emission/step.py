@@ -43,11 +43,12 @@ class Step(Shared):
         self._last_rows: Value | None = None
         with b.scope(self.path):
             self._measure()
+            # Everything depends on the size, so the guard fails before any other check can.
+            self.size = release_guard(b, plan, self.size)
             if plan.uses("lean_step"):
                 self._locate_by_phase()
             else:
                 self._locate()
-            self.start = release_guard(b, plan, self.start)
 
     def in_branch(self) -> Step:
         """The same step, for the branch that is being built: what it derives is computed there."""
