@@ -20,6 +20,7 @@ from attnc.lowering.plan import Plan
 class Step(Shared):
     """`size` is the step's length, on the host. Each row has `real` tokens, from `start` on."""
 
+    size: Value
     start: Value
     real: Value
 
