@@ -69,6 +69,8 @@ def with_uneven_channels(model):
     [
         ("causal", "", {}, ALL),
         ("causal", "", {"io": "explicit", "logits": "all"}, ALL),
+        ("causal", "", {"without": ["untiled_int8"]}, ALL),
+        ("causal and window(128)", "", {"without": ["ring"]}, DECODE),
         ("causal", "", {"ort": "1.27"}, DECODE),
         ("causal", "", {"ort": "1.25"}, []),
         ("causal", "", {"form": "maskless"}, []),

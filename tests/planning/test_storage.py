@@ -65,6 +65,36 @@ def test_what_int4_small_gives_each_matrix():
     assert storage.items[0].residue is None
 
 
+def mlp_of(storage, layer):
+    """The bits and the block of a layer's MLP matrices, in order."""
+    quantised = (item for item in storage.items if isinstance(item, Quantised))
+    return [(i.bits, i.block) for i in quantised if f".{layer}.mlp." in i.codes.name]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "early", "late"),
+    [
+        ("qwen3", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
+        ("phi3", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
+        ("gpt2", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
+        ("qwen3", {"quant": "int4_small"}, [(4, 128), (8, 128)], [(4, 128), (4, 128)]),
+        ("qwen3", {"quant": "int4", "provider": "cuda"}, [(4, 32)] * 2, [(4, 32)] * 2),
+    ],
+    ids=str,
+)
+def test_long_blocks_in_an_mlp(name, options, early, late):
+    storage = storage_of(SPECS / f"{name}.kv", **options)
+    assert (mlp_of(storage, 1), mlp_of(storage, 10)) == (early, late)
+
+
+def test_an_override_leaves_its_mlp_in_short_blocks(tmp_path):
+    spec = tmp_path / "qwen3.kv"
+    override = 'provider = cpu, quant_overrides = [["*.1.mlp.down*", int4]]'
+    spec.write_text((SPECS / spec.name).read_text().replace("provider = cpu", override))
+    storage = storage_of(spec, quant="int4")
+    assert (mlp_of(storage, 1), mlp_of(storage, 2)) == ([(4, 32)] * 2, [(4, 128), (8, 128)])
+
+
 @pytest.mark.parametrize("name", ["smollm2", "gpt2", "qwen3", "gemma3", "phi3", "gemma4-e2b"])
 def test_int4_small_is_no_larger_than_four_bits_and_an_f32_scale_for_32(name):
     weights = load(SPECS / f"{name}.kv", {}).model.weights

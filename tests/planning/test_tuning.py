@@ -106,6 +106,29 @@ def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
     assert largest_error(driver, model.reference, rows, turns) < 1e-3
 
 
+@pytest.mark.parametrize("max_length", [256, 1024, 1000])
+@pytest.mark.parametrize(
+    ("mask", "fields", "group"),
+    [
+        ("causal", "", {}),
+        ("causal and (q - k) % 3 != 2", "bias = alibi(4)", {}),
+        ("causal and window(5120)", "", {}),
+        ("causal", "softcap = 2", {"sinks": ', sinks = weight("sinks", [4])'}),
+    ],
+    ids=["plain", "biased", "ring", "sinks"],
+)
+def test_a_large_buffer_is_read_in_tiles_of_slots(tmp_path, mask, fields, group, max_length):
+    """Tiles of 256 may or may not divide the buffer."""
+    model = Masked(tmp_path, mask, fields, "capacity = 8192", head_dim=128, **group)
+    folder = model.compile()
+    assert b"key_tiles" in (folder / "model.onnx").read_bytes()
+    driver = attnc.Driver(folder, batch=2, max_length=max_length)
+    rows = [text(max_length), text(max_length, seed=1)]
+    half = max_length // 2
+    turns = [[half, 3], [1, 1], [half // 2, half - 9], [1, 1], [half // 2 - 4, 9], [1, 1], [1, 1]]
+    assert largest_error(driver, model.reference, rows, turns) < 1e-3
+
+
 def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": SPECS / "gemma4-e2b.kv"}
     others = {
@@ -115,17 +138,19 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     }
 
     @functools.cache
-    def graph(spec, provider, without, contrib):
-        options = {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
-        options["contrib"] = contrib
+    def graph(spec, provider, without, **options):
+        options |= {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
         folder = attnc.compile(spec, tmp_path, no_weights=True, without=without, **options)
         return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
-        contrib = name.startswith(("gqa_", "skip_"))
+        options = {"contrib": name.startswith(("gqa_", "skip_"))}
+        if name == "untiled_int8":
+            options = {"cache_dtype": "int8"}
         provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
         spec = tiny(others[name]).spec if name in others else specs[provider]
-        assert graph(spec, provider, (name,), contrib) != graph(spec, provider, (), contrib), name
+        with_it, without_it = (graph(spec, provider, off, **options) for off in ((), (name,)))
+        assert with_it != without_it, name
     told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
     assert "off ring: switched off" in str(told)
 

@@ -39,6 +39,8 @@ class Backend:
     key_alignment: int
     # Whether MatMulNBits must be given f32.
     quantised_in_f32: bool
+    # Whether its time follows the number of blocks, and not just the bytes.
+    costly_blocks: bool
     # Whether a kernel's launch costs enough that fewer, larger products are faster.
     costly_launches: bool
     # Slots beyond the window in GroupQueryAttention's short cache.

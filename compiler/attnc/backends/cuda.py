@@ -49,6 +49,7 @@ CUDA = Backend(
     # A masked node reaches the memory-efficient kernel at 4, and its aligned variant at 8.
     key_alignment=8,
     quantised_in_f32=False,
+    costly_blocks=False,
     costly_launches=True,
     gqa_slack=0,  # the kernel allows none
     gqa_counts_pads_with_bias=False,

@@ -17,6 +17,8 @@ Floats = NDArray[np.float32]
 # The grids that are tried, as fractions of the one that just spans a block. At 4 bits it pays to
 # clip the extremes for a finer step. At 8 bits the trials only look for luckier roundings.
 _SPANS = {4: (1.0, 0.94, 1.08), 8: (1.0, 1.004, 1.008)}
+# A long block's extremes are further out, so it gains more by clipping them.
+_LONG_BLOCK, _LONG_SPANS = 128, {**_SPANS, 4: (1.0, 0.94, 0.88)}
 _LEAST_STEP = np.float32(2**-24)  # the smallest that f16 holds
 
 
@@ -50,7 +52,7 @@ def quantise(
     given none.
     """
     x = _by_block(rows, block)
-    grids = _grids(x, bits, symmetric, _SPANS[bits])
+    grids = _grids(x, bits, symmetric, (_SPANS if block < _LONG_BLOCK else _LONG_SPANS)[bits])
     grid = _best(x, grids, bits, _costs(gains, rows.shape, block))
     return _encode(x, grid, bits, scale_type, len(rows))[0]
 

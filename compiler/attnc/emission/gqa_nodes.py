@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -84,6 +85,8 @@ class GqaNodes(Shared):
         rope = group.rope if kernel.rotates else None
         scale = b.const([1.0], "f32") if kernel.int8 else None
         scaling = "PER_TENSOR" if kernel.int8 else None
+        if kernel.null_sinks:
+            sinks = b.const([-math.inf] * group.heads, "f32")
         return b.several(
             "GroupQueryAttention",
             1 if kernel.read_only else 3,

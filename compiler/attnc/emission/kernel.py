@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from attnc.emission.graph import Builder, Value
+from attnc.emission.key_tiles import KeyTiles
 from attnc.emission.masks import Layout, Mask
 from attnc.emission.sinks import Sinks
 from attnc.lowering.schedule import SINK_CHANNELS, GroupPlan, Kernel
@@ -31,6 +32,7 @@ class KernelEmitter:
     single: bool = False
     sinks: Sinks | None = field(default=None, compare=False)
     transposes: bool = True  # or else the result of several queries stays in the order of Q
+    key_tiles: KeyTiles | None = field(default=None, compare=False)
 
     @property
     def plain(self) -> bool:
@@ -170,6 +172,8 @@ class KernelEmitter:
 
     def _scores(self, query: Value, key: Value) -> Value:
         b = self.b
+        if self.key_tiles:
+            return self.key_tiles.scores(query, key)
         if self.kernel.products == "vectors":
             return b("Squeeze", self._times_vectors(b("Unsqueeze", key, [2]), query), [4])
         if self.kernel.products == "keys_first":
@@ -178,6 +182,8 @@ class KernelEmitter:
 
     def _mix(self, weights: Value, value: Value) -> Value:
         b = self.b
+        if self.key_tiles:
+            return self.key_tiles.mix(weights, value)
         if self.kernel.products != "vectors":
             return b("MatMul", weights, value)
         flipped = b("Transpose", b("Unsqueeze", value, [2]), perm=[0, 1, 2, 4, 3])

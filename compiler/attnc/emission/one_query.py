@@ -9,6 +9,7 @@ from attnc.emission.blocks import BlockIds
 from attnc.emission.buffers import Bounds, Buffer
 from attnc.emission.graph import Value
 from attnc.emission.kernel import KernelEmitter
+from attnc.emission.key_tiles import KeyTiles
 from attnc.emission.kv_read import KVRead
 from attnc.emission.sharing import Case, Shared, counting, once
 
@@ -37,6 +38,8 @@ class OneQuery(Shared):
             reading = replace(reading, bounds=None)
         if emitter.kernel.keys == "gathered":
             cache = tuple(map(self._gathered, cache))
+        if emitter.kernel.key_tile:
+            emitter = replace(emitter, key_tiles=self._key_tiles(emitter.kernel.key_tile))
         return reading.attend(emitter, query, cache).result
 
     def cases(
@@ -79,6 +82,10 @@ class OneQuery(Shared):
     @once
     def _both(self, first: Value | None, second: Value) -> Value:
         return self.b("And", first, second) if first else second
+
+    @once
+    def _key_tiles(self, tile: int) -> KeyTiles:
+        return KeyTiles.of(self.b, self._buffer.slots(), tile, self._planned.group.head_dim)
 
     @once
     def _run_length(self) -> Value:

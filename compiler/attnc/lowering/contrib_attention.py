@@ -140,6 +140,15 @@ def _read_one(request: Request, planned: GroupPlan) -> GroupPlan:
     return _with(request, planned, _reader_needs(request, planned), reader=kernel)
 
 
+def _with_null_sinks(request: Request, planned: GroupPlan) -> GroupPlan:
+    contrib = planned.schedule.contrib
+    assert contrib
+    single = {name: k for name, k in vars(contrib).items() if k and k.single}
+    return _with(
+        request, planned, (), **{n: replace(k, null_sinks=True) for n, k in single.items()}
+    )
+
+
 def _rule(
     name: str,
     benefit: str,
@@ -179,5 +188,16 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         _read_one,
         _against_reading,
         "decode",
+    ),
+    # With a float cache it is the other way round.
+    Rule(
+        "untiled_int8",
+        "sinks of no weight take an int8 cache to the untiled kernel, faster for one token",
+        _with_null_sinks,
+        phase="decode",
+        match=lambda p: p.int8 and p.schedule.contrib is not None,
+        obstacles=lambda _, p: [
+            (p.sinks or p.group.softcap is not None, "sinks or a softcap take it there already")
+        ],
     ),
 )

@@ -13,11 +13,13 @@ from attnc.ir.adapters import LowRank, token_tables
 from attnc.ir.experts import MXFP4_BLOCK, Experts
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
+from attnc.lowering.mlps import mlps
 from attnc.options import FOUR_BIT_QUANTS, Quant
 from attnc.targets.target import Target
 
 # Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
 _LONG_BLOCKS_FROM = 512
+_MLP_BLOCK = 128
 # The logits that a head's residue corrects, and the vocabulary from which that saves time.
 SHORTLIST = 128
 _RESIDUE_FROM = 16384
@@ -78,7 +80,9 @@ def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     quants = dict.fromkeys(decoder, target.quant) | overrides
     packings = {w: packing(w, quant) for w, quant in quants.items() if quant != "none"}
     if target.quant in FOUR_BIT_QUANTS:
-        wider = {w: packing(w, "int8") for w in _sensitive(model) if w not in overrides}
+        long, downs = _long_mlps(model, target, columns, settled={*overrides, *tables})
+        packings |= dict.fromkeys(long, Packing(4, _MLP_BLOCK))
+        wider = {w: packing(w, "int8") for w in (*_sensitive(model), *downs) if w not in overrides}
         if target.quant != "int4":  # the budget must not part an expert's two matrices
             wider = _affordable(
                 model, {w: p for w, p in wider.items() if w not in stacks}, packings
@@ -132,6 +136,27 @@ def _for_experts(tensors: Iterable[Tensor], target: Target) -> Iterator[tuple[We
 def _takes_long_blocks(columns: int, table: bool) -> bool:
     whole = columns >= _LONG_BLOCKS_FROM and columns % 64 == 0
     return whole and (not table or _can_be_looked_up(columns, 64))
+
+
+def _long_mlps(
+    model: Model, target: Target, columns: Mapping[Weight, int], settled: set[Weight]
+) -> tuple[list[Weight], list[Weight]]:
+    """The MLP matrices that get long blocks, and the down projections whose 8 bits make up for it.
+
+    With all of them, `int4` is more accurate than in blocks of 32. The early ones matter most.
+    """
+
+    def fits(weight: Weight) -> bool:
+        return columns[weight] >= _LONG_BLOCKS_FROM and columns[weight] % _MLP_BLOCK == 0
+
+    found = mlps(model.decoder) if BACKENDS[target.provider].costly_blocks else ()
+    chosen = [
+        (*ups, down)
+        for ups, down in found
+        if all(map(fits, ups)) and settled.isdisjoint((*ups, down))
+    ]
+    widened = chosen if target.quant == "int4" else chosen[: len(chosen) // 3]
+    return [w for mlp in chosen for w in mlp if fits(w)], [mlp[-1] for mlp in widened]
 
 
 def _can_be_looked_up(columns: int, block: int) -> bool:

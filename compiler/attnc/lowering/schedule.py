@@ -42,6 +42,7 @@ class Kernel:
     expanded: bool = False  # K and V are copied for each query head
     unfused: bool = False  # the scores are an output, which takes Attention to plain products
     tile: int | None = None  # queries at a time
+    key_tile: int | None = None  # slots that every query head reads before any goes on
     looped: bool = False  # a static schedule's tiles run one after another, not as a batch
     when: When | None = None
 
@@ -54,6 +55,7 @@ class GqaKernel(Kernel):
     written, and gives no cache back if it is `read_only`. A `single` node serves only steps of one
     token. One that `counts_pads` is told each row's new tokens, which a batch's later steps need.
     With `shifts`, the cache holds the window in order, which is not the layout of a ring.
+    `null_sinks` are sinks of minus infinity, which change the kernel and not the result.
     """
 
     single: bool = False
@@ -65,6 +67,7 @@ class GqaKernel(Kernel):
     window: int | None = None
     shifts: bool = False
     int8: bool = False
+    null_sinks: bool = False
 
 
 @dataclass(frozen=True)
