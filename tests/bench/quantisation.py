@@ -19,6 +19,7 @@ from tests.bench.peer import CACHE, builder_export
 PAGES = ("objects", "execmodel", "customization", "types")
 PAGE_TOKENS = 512
 QUANTS = ("int4_small", "int4", "int8")
+READY = (SPECS / "smollm2.kv", SPECS / "gpt2.kv")
 
 
 def transformers_model(checkpoint):
@@ -113,9 +114,9 @@ def report(spec, quants, scratch):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["smollm2", "gpt2"])
+    parser.add_argument("specs", nargs="*", type=Path, default=READY)
     parser.add_argument("--quants", nargs="+", choices=QUANTS, default=QUANTS)
     given = parser.parse_args()
-    for name in given.models:
+    for spec in given.specs:
         with tempfile.TemporaryDirectory() as scratch:
-            print(report(SPECS / f"{name}.kv", given.quants, Path(scratch)), end="\n\n", flush=True)
+            print(report(spec, given.quants, Path(scratch)), end="\n\n", flush=True)

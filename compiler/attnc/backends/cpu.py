@@ -39,7 +39,7 @@ CPU = Backend(
     key_alignment=1,
     # ORT would cast the scales of an f16 node as it widens it, and then they are not constant.
     quantised_in_f32=True,
-    # Blocks of 128 take 0.7 of the time of blocks of 32, and blocks of 64 take 0.9.
+    # With VNNI, blocks of 128 take 0.7 of the time of blocks of 32. With AVX2 alone, 0.9 to 1.
     costly_blocks=True,
     costly_launches=False,
     # The kernel shifts its rows to evict, and slack makes that rare.
