@@ -51,8 +51,14 @@ def greedy(logits_of, prompt, count):
 
 
 def on_the_driver(folder):
-    driver = attnc.Driver(folder, threads=1)
-    return lambda tokens: driver.reset() or driver.step([tokens])[0]
+    """For `greedy`. It takes Node's steps: quantised kernels round longer ones differently."""
+    driver, sent = attnc.Driver(folder, threads=1), []
+
+    def logits_of(tokens):
+        new, sent[:] = tokens[len(sent) :], tokens
+        return driver.step([new])[0]
+
+    return logits_of
 
 
 @in_node
