@@ -29,6 +29,8 @@ def _against_gqa(target: Target, use: kernels.GqaUse) -> Iterator[str]:
         yield "with a softcap, sinks or 16 bits, its memory is quadratic in the step"
 
 
+# Measured, and no faster: ORT's `dynamic_block_base`, fusing every projection, unpacked products
+# for the weights, fewer Reshapes, MatMulInteger on an int8 cache, and folded heads inside GQA.
 CPU = Backend(
     provider="cpu",
     label="CPU",

@@ -58,6 +58,7 @@ def _against_plain(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
 
 # Measured for a windowed layer, and no faster: the Attention operator, a packed Q·Kᵀ, split rows,
 # products tiled to the core's cache, block-diagonal views of K, and a Scan in place of the copy.
+# For many heads on one KV head: Vᵀ·Wᵀ, and tiles of keys.
 RULES: tuple[Rule[GroupPlan], ...] = (
     Rule(
         "gathered_prefix",

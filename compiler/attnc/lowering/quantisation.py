@@ -143,7 +143,8 @@ def _long_mlps(
 ) -> tuple[list[Weight], list[Weight]]:
     """The MLP matrices that get long blocks, and the down projections whose 8 bits make up for it.
 
-    With all of them, `int4` is more accurate than in blocks of 32. The early ones matter most.
+    With all of them, `int4` is more accurate than in blocks of 32, and with half it is less.
+    The early ones matter most.
     """
 
     def fits(weight: Weight) -> bool:
