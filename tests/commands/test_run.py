@@ -24,10 +24,7 @@ def tokenizer():
 
 
 def greedy(ids, count):
-    reply = []
-    for _ in range(count):
-        reply.append(int(tiny("gemma3").logits(ids + reply)[-1].argmax()))
-    return reply
+    return tiny("gemma3").greedy(ids, count)
 
 
 def spelt(tokens):

@@ -43,22 +43,12 @@ def left_padded(rows):
     }
 
 
-def greedy(logits_of, prompt, count):
-    tokens = list(prompt)
+def greedy_on_the_driver(folder, prompt, count):
+    """It takes Node's steps, since quantised kernels round longer ones differently."""
+    driver, reply = attnc.Driver(folder, threads=1), []
     for _ in range(count):
-        tokens.append(int(logits_of(tokens).argmax()))
-    return tokens[len(prompt) :]
-
-
-def on_the_driver(folder):
-    """For `greedy`. It takes Node's steps: quantised kernels round longer ones differently."""
-    driver, sent = attnc.Driver(folder, threads=1), []
-
-    def logits_of(tokens):
-        new, sent[:] = tokens[len(sent) :], tokens
-        return driver.step([new])[0]
-
-    return logits_of
+        reply.append(int(driver.step([reply[-1:] or prompt])[0].argmax()))
+    return reply
 
 
 @in_node
@@ -68,7 +58,7 @@ def test_node_generates_the_tokens_of_transformers(tmp_path):
         model = tiny(name)
         folder = attnc.compile(model.spec, tmp_path / name, **LAYOUT).folder
         prompts = [model.tokens(length, seed=length) for length in (11, 3)]
-        replies = [greedy(lambda ids, m=model: m.logits(ids)[-1], p, 12) for p in prompts]
+        replies = [model.greedy(p, 12) for p in prompts]
         for rows in (prompts[:1], prompts)[: 1 if name == "gemma3-multimodal" else 2]:
             requests.append({"folder": folder, "count": 12, **left_padded(rows)})
             expected.append(replies[: len(rows)])
@@ -83,7 +73,7 @@ def test_node_generates_the_drivers_tokens_from_quantised_weights(tmp_path, quan
     usual = attnc.compile(model.spec, tmp_path / "usual", quant=quant).folder
     prompt = model.tokens(11)
     request = {"folder": folder, "count": 12, **left_padded([prompt])}
-    assert node(request) == [[greedy(on_the_driver(usual), prompt, 12)]]
+    assert node(request) == [[greedy_on_the_driver(usual, prompt, 12)]]
 
 
 @in_node
@@ -94,7 +84,7 @@ def test_node_loads_every_listed_model_type(tmp_path):
     prompt = model.tokens(5)
     request = {"folder": folder, "count": 3, **left_padded([prompt])}
     answers = node(*(request | {"config": config | {"model_type": t}} for t in FACTS["decoders"]))
-    assert answers == [[greedy(on_the_driver(folder), prompt, 3)]] * len(FACTS["decoders"])
+    assert answers == [[greedy_on_the_driver(folder, prompt, 3)]] * len(FACTS["decoders"])
 
 
 @in_node
@@ -114,7 +104,7 @@ def test_a_pipeline_chats_with_real_weights(tmp_path):
     prompt = chat.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     reply = chat(CHAT, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"]
     assert exact == {"prompt": prompt, "reply": reply}
-    tokens = greedy(on_the_driver(folders[1]), prompt, 12)
+    tokens = greedy_on_the_driver(folders[1], prompt, 12)
     assert quantised == {"prompt": prompt, "reply": chat.tokenizer.decode(tokens)}
 
 

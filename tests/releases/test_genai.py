@@ -24,13 +24,6 @@ def test_the_table_has_the_ort_that_each_wheel_asks_for(version):
     assert f"onnxruntime>={table.GENAI_RELEASES[table.Version.parse(version)]}" in wheel.requires
 
 
-def greedy(model, prompt, count):
-    ids = list(prompt)
-    for _ in range(count):
-        ids.append(int(model.logits(ids)[-1].argmax()))
-    return ids
-
-
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 @pytest.mark.parametrize("pin", PINS)
 def test_the_config_generates_in_the_oldest_genai_that_it_allows(pin, name):
@@ -38,7 +31,7 @@ def test_the_config_generates_in_the_oldest_genai_that_it_allows(pin, name):
     oldest, prompt = manifest.read(folder)["requires"]["genai"], model.tokens(11)
     version, ids = on_cpu(NEWEST, oldest)(jobs.generate, folder, prompt, 12)
     assert version == oldest
-    assert ids == greedy(model, prompt, 12)
+    assert ids == [*prompt, *model.greedy(prompt, 12)]
 
 
 # A model that needs the capability and no later one: (checkpoint, changes to it, without rings).

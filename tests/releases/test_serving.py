@@ -5,7 +5,6 @@ import pytest
 from attnc import manifest
 from tests.releases.installed import NEWEST, needs_releases, on_cpu
 from tests.releases.models import compiled
-from tests.releases.test_genai import greedy
 from tests.support import serving
 from tests.support.tiny import tiny
 
@@ -17,7 +16,7 @@ def test_a_serving_need_works_in_the_oldest_genai_that_it_allows(need):
     model, folder = tiny("llama"), compiled("llama", needs=(need,)).folder
     oldest = on_cpu(NEWEST, manifest.read(folder)["requires"]["genai"])
     prompts = [model.tokens(3) * 4, model.tokens(5, seed=1)]
-    want = [greedy(model, prompt, 9)[len(prompt) :] for prompt in prompts]
+    want = [model.greedy(prompt, 9) for prompt in prompts]
     if need == "engine":
         assert oldest(serving.batched, folder, prompts, [9, 9]) == want
     else:

@@ -1,6 +1,7 @@
 """genai's Engine and speculative decoding, each against plain decoding of one prompt."""
 
 import json
+from itertools import takewhile
 
 import pytest
 
@@ -28,12 +29,7 @@ def abilities(folder):
 
 def greedy(name, prompt, count):
     """transformers' tokens, up to a stop token."""
-    ids = [*prompt]
-    while (
-        len(ids) < len(prompt) + count and (token := int(tiny(name).logits(ids)[-1].argmax())) != 1
-    ):
-        ids.append(token)
-    return ids[len(prompt) :]
+    return list(takewhile(lambda token: token != 1, tiny(name).greedy(prompt, count)))
 
 
 @pytest.mark.parametrize(("name", "options"), FORMS)

@@ -61,6 +61,13 @@ class Tiny:
         """Random text: no pad, stop or media ids."""
         return np.random.default_rng(seed).integers(FIRST_TEXT_TOKEN, self.vocab, count).tolist()
 
+    def greedy(self, prompt, count):
+        """transformers' next tokens, through any stop token."""
+        reply = []
+        for _ in range(count):
+            reply.append(int(self.logits([*prompt, *reply])[-1].argmax()))
+        return reply
+
     def logits(self, ids, **inputs):
         """transformers' logits for one row, [len, vocab]. `inputs` go to its forward call."""
         import torch
