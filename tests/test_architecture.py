@@ -46,6 +46,7 @@ ORDER = [
     ["frontend", "planning"],
     ["lowering"],
     ["emission", "checkpoints"],
+    ["reports"],
     ["output", "locking", "runtime"],
     ["verification"],
     ["benchmark"],

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from attnc.options import Options
     from attnc.runtime.driver import Driver
     from attnc.runtime.probing.findings import Finding, ProbeReport
-    from attnc.runtime.profiling import Profile
+    from attnc.runtime.profiling.profile import Profile
     from attnc.verification.results import Verification
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
@@ -43,7 +43,7 @@ _HOMES = {
     "ProbeReport": "runtime.probing.findings",
     "Finding": "runtime.probing.findings",
     "profile": "commands.profile",
-    "Profile": "runtime.profiling",
+    "Profile": "runtime.profiling.profile",
     "AttncError": "diagnostics",
     "Benchmark": "benchmark.results",
     "Compiled": "commands.compile",

@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from attnc.emission.graph import Builder
 from attnc.emission.onnx_model import to_bytes
-from attnc.emission.tensors import TensorEmitter
+from attnc.emission.ops.tensors import TensorEmitter
 from attnc.lowering.storage import DATA_FILE
 from attnc.tables import table
 from tests.support.mixture import planned

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc.runtime import text
+from attnc.runtime.chat import text
+from attnc.runtime.chat.sampling import Sampling
 from attnc.runtime.genai_session import GenaiSession
-from attnc.runtime.sampling import Sampling
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
 from tests.support.prompts import in_run

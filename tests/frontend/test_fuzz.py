@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import attnc
 from attnc.diagnostics import Source
-from attnc.frontend.builtins import BUILTINS
-from attnc.frontend.keywords import FIELDS
+from attnc.frontend.blocks.keywords import FIELDS
+from attnc.frontend.builtins.registry import BUILTINS
 from attnc.frontend.values import Builtin
 from attnc.resources import SPECS, STDLIB
 from attnc.syntax.layout import formatted

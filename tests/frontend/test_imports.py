@@ -1,4 +1,4 @@
-from attnc.frontend.builtins import BUILTINS
+from attnc.frontend.builtins.registry import BUILTINS
 from attnc.frontend.load import load
 from attnc.frontend.modules import read_files, stdlib_modules
 from attnc.ir import masks

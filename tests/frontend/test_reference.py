@@ -7,8 +7,8 @@ import pytest
 
 import attnc
 from attnc import limits
-from attnc.frontend.builtins import BUILTINS
-from attnc.frontend.keywords import FIELDS
+from attnc.frontend.blocks.keywords import FIELDS
+from attnc.frontend.builtins.registry import BUILTINS
 from attnc.frontend.load import load
 from attnc.frontend.values import Builtin
 from tests.support.kv import write

@@ -7,10 +7,10 @@ from unittest import mock
 import numpy as np
 
 from attnc import AttncError, Driver, manifest, probe
-from attnc.emission.single_node import operators_in
-from attnc.runtime import native_log
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import genai, onnxruntime
+from attnc.runtime.probing.models import operators_in
+from attnc.runtime.profiling import native_log
 from attnc.verification.comparison import play
 from attnc.verification.scenarios import scenarios, subject_of
 

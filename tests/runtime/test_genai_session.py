@@ -10,7 +10,7 @@ import torch
 
 import attnc
 from attnc.benchmark.folders import cache_bytes
-from attnc.emission.report import size
+from attnc.reports.summary import size
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.built import assert_last_logits, built, change_json, copy, edited
 from tests.support.kv import refusal, transcript

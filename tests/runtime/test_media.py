@@ -11,7 +11,7 @@ from PIL import Image
 import attnc
 from attnc import manifest
 from attnc.prompts.encoder import Encoder
-from attnc.runtime import text
+from attnc.runtime.chat import text
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.media import checked_media
 from tests.support import tiny_tokenizer as special

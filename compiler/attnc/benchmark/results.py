@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.runtime.gpu_report import GpuReport
+from attnc.runtime.profiling.gpu_report import GpuReport
 from attnc.tables import table
 
 

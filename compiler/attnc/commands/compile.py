@@ -30,13 +30,13 @@ from attnc.commands.adapters import (
 from attnc.commands.origins import remember_checkpoint
 from attnc.commands.plan import Explanation
 from attnc.diagnostics import Diagnostic, error, warning
-from attnc.emission import report
 from attnc.frontend.load import load
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, choose
 from attnc.output import contents, transformers_js
 from attnc.output.folder import Data, Folder, claim
 from attnc.output.publishing import public_name
+from attnc.reports import summary
 
 _LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
 
@@ -65,7 +65,7 @@ class Compiled:
         outcome = f"Wrote {self.folder}" if self.written else f"{self.folder} is up to date"
         if self.written and self._data_file and self._data_file not in self.written:
             outcome += f", keeping {self._data_file}"
-        return "\n".join([report.summary(self._plan), *self.notes, outcome])
+        return "\n".join([summary.summary(self._plan), *self.notes, outcome])
 
 
 def compile(

@@ -13,9 +13,9 @@ from attnc.commands.arguments import Progress, note
 from attnc.commands.profile import plain_prompt, profiled
 from attnc.diagnostics import AttncError
 from attnc.options import Provider
-from attnc.runtime import machine
 from attnc.runtime.driver import Driver
-from attnc.runtime.gpu_report import GpuReport, ModelOnGpu
+from attnc.runtime.profiling import machine
+from attnc.runtime.profiling.gpu_report import GpuReport, ModelOnGpu
 from attnc.runtime.session import chosen_provider
 
 _LENGTH, _TOKENS, _RUNS = 2048, 16, 3

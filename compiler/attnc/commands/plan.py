@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any, Unpack
 
-from attnc.emission import report
-from attnc.emission.explanation import explanation
-from attnc.emission.footprint import Footprint, footprint
 from attnc.frontend.load import load
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, token_count
+from attnc.reports import summary
+from attnc.reports.explanation import explanation
+from attnc.reports.footprint import Footprint, footprint
 
 
 def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
@@ -30,7 +30,7 @@ class Explanation:
     @property
     def data(self) -> dict[str, Any]:
         """What `attnc explain --json` prints. Later releases may add keys."""
-        return report.as_data(self._plan) | {"memory": asdict(self._memory())}
+        return summary.as_data(self._plan) | {"memory": asdict(self._memory())}
 
     def __str__(self) -> str:
         return explanation(self._plan, self._memory(), verbose=self._verbose)

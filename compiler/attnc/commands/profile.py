@@ -12,13 +12,15 @@ from attnc.backends.registry import BACKENDS
 from attnc.commands.arguments import is_folder, is_foreign, require_positive
 from attnc.diagnostics import error
 from attnc.options import Provider, StrPath, token_count
-from attnc.runtime import binding, native_log, profiling
+from attnc.runtime import binding
 from attnc.runtime.driver import Driver
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import onnxruntime
-from attnc.runtime.profiling import Profile
+from attnc.runtime.profiling import native_log
+from attnc.runtime.profiling import profile as profiling
+from attnc.runtime.profiling.profile import Profile
+from attnc.runtime.profiling.trace import Ran, read_steps
 from attnc.runtime.session import Session, chosen_provider
-from attnc.runtime.trace import Ran, read_steps
 
 _DEFAULT_LENGTH = 128
 

@@ -16,10 +16,10 @@ from attnc.commands.arguments import (
 )
 from attnc.commands.typechecks import checked
 from attnc.options import Options, StrPath, check_names
-from attnc.runtime.conversation import Conversation
+from attnc.runtime.chat.conversation import Conversation
+from attnc.runtime.chat.sampling import SamplingRequest, check_sampling, settled
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import genai
-from attnc.runtime.sampling import SamplingRequest, check_sampling, settled
 
 
 class Chat:

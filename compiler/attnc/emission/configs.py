@@ -9,7 +9,6 @@ from attnc import manifest as schema
 from attnc._version import __version__
 from attnc.emission import names
 from attnc.emission.contract import contract_of
-from attnc.emission.report import as_data
 from attnc.ir.model import Media
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import Plan
@@ -62,6 +61,7 @@ def manifest(
     tags: Mapping[str, int],
     weights: schema.Weights | None,
     files: Sequence[str],
+    decisions: dict[str, Any],
 ) -> schema.Manifest:
     ort, genai = plan.target.oldest_for([*plan.relies_on, *[_TAGS] * _takes(plan, tags)])
     return {
@@ -74,7 +74,7 @@ def manifest(
         "weights": weights,
         "limits": list(plan.limits),
         "files": list(files),
-        "plan": as_data(plan),
+        "plan": decisions,
     }
 
 

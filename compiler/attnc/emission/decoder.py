@@ -12,10 +12,10 @@ from attnc.emission.forms.internal import Internal
 from attnc.emission.forms.maskless import Maskless
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.int8_cache import Scaling
-from attnc.emission.recurrent import Recurrent
+from attnc.emission.ops.recurrent import Recurrent
+from attnc.emission.ops.tensors import TensorEmitter, scope_of
 from attnc.emission.static.attention import StaticAttention
 from attnc.emission.step import Step
-from attnc.emission.tensors import TensorEmitter, scope_of
 from attnc.ir import program as p
 from attnc.ir.attention import Layer
 from attnc.ir.recurrent import Convolve, Recur

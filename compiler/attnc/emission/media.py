@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from attnc.emission.graph import Builder, Graph, Value
-from attnc.emission.tensors import TensorEmitter
+from attnc.emission.ops.tensors import TensorEmitter
 from attnc.ir import program as p
 from attnc.ir.model import Encoder, Media
 from attnc.lowering.plan import Plan

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from attnc._version import __version__
 from attnc.emission.graph import ONNX_TYPE, Element, Graph, Inline, Node, Value
-from attnc.emission.weights import VIEW
+from attnc.emission.ops.weights import VIEW
 from attnc.lowering.storage import DATA_FILE
 from attnc.targets.target import Target
 

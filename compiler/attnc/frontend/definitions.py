@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 
 from attnc.diagnostics import AttncError, Span, error
+from attnc.frontend.blocks.fields import Fields
+from attnc.frontend.blocks.groups import HEAD_DIM, read_group
 from attnc.frontend.evaluator import Evaluator
-from attnc.frontend.fields import Fields
-from attnc.frontend.groups import HEAD_DIM, read_group
 from attnc.frontend.modules import Definition, File
 from attnc.frontend.values import Context, Scope, Value
 from attnc.syntax import tree

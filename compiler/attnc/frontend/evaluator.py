@@ -12,8 +12,10 @@ from typing import Any
 
 from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, Span, error
-from attnc.frontend import formulas, keywords, operators
-from attnc.frontend.builtins import BUILTINS
+from attnc.frontend import operators
+from attnc.frontend.blocks import keywords
+from attnc.frontend.builtins import formulas
+from attnc.frontend.builtins.registry import BUILTINS
 from attnc.frontend.calls import Call, Signature
 from attnc.frontend.kinds import FLAG, FUNCTION, LIST, Given, kind
 from attnc.frontend.modules import File

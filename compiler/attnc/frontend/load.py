@@ -7,12 +7,12 @@ from pathlib import Path
 
 from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
-from attnc.frontend.assembly import read_model
+from attnc.frontend.blocks.fields import Mistakes
+from attnc.frontend.blocks.model import read_model
+from attnc.frontend.blocks.settings import read_cache, read_target
 from attnc.frontend.definitions import Definitions
-from attnc.frontend.fields import Mistakes
 from attnc.frontend.modules import Definition, File, read_files
 from attnc.frontend.names import check_names
-from attnc.frontend.settings import read_cache, read_target
 from attnc.ir.model import Spec
 from attnc.options import Options, StrPath
 

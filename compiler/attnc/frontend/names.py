@@ -10,8 +10,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
-from attnc.frontend import keywords
-from attnc.frontend.builtins import BUILTINS, CONSTANTS
+from attnc.frontend.blocks import keywords
+from attnc.frontend.builtins.registry import BUILTINS, CONSTANTS
 from attnc.frontend.calls import Signature
 from attnc.frontend.modules import Definition, File, defines_a_name, stdlib_homes
 from attnc.frontend.values import Builtin

@@ -9,7 +9,7 @@ from typing import Any
 
 from attnc import limits
 from attnc.diagnostics import Span, did_you_mean, error
-from attnc.frontend import formulas, tensors
+from attnc.frontend.builtins import formulas, tensors
 from attnc.frontend.calls import Evaluation
 from attnc.frontend.kinds import LIST, WHOLE, Given
 from attnc.frontend.values import (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from attnc.emission.report import size
+from attnc.reports.summary import size
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 from attnc.emission import graphs
 from attnc.emission.graph import Graph
-from attnc.emission.report import as_data, ranges
 from attnc.ir.canonical import mathematics
 from attnc.ir.model import Checkpoint, Model
 from attnc.lowering.plan import Decision, GroupPlan, Plan
+from attnc.reports.summary import as_data, ranges
 
 Record = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from attnc import manifest
 from attnc.checkpoints.licence import declared_licence, is_licence
-from attnc.emission import report
 from attnc.lowering.plan import Plan
+from attnc.reports import summary
 
 _GENAI = """\
 import onnxruntime_genai as og
@@ -100,7 +100,7 @@ def _building(
     for name, entry in described.get("switchable_adapters", {}).items():
         file = f"`{manifest.adapter_file(name)}`"
         yield f"{file} is the LoRA adapter {_plain(entry['location'])}, for `set_active_adapter`."
-    yield _code(report.summary(plan))
+    yield _code(summary.summary(plan))
     if source := described.get("spec"):
         local = {} if weights["revision"] else {"weights": weights["location"]}
         named = (f"{name}={value!r}" for name, value in sorted({**options, **local}.items()))

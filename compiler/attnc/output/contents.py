@@ -17,6 +17,7 @@ from attnc.output import publishing, transformers_js
 from attnc.output.card import model_card
 from attnc.output.folder import Data, Folder
 from attnc.output.publishing import as_json
+from attnc.reports.summary import as_data
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]
     needed = [*files, manifest.FILE, *([data.name] if data else [])]
     folder.require_free(sorted(needed))
 
-    described = configs.manifest(plan, tokenizer.tokens, tokenizer.tags, sources.weights, needed)
+    described = configs.manifest(
+        plan, tokenizer.tokens, tokenizer.tags, sources.weights, needed, as_data(plan)
+    )
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
     described["graphs"] = _digests(built)
     described.update(sources.adapter_keys)  # type: ignore[typeddict-item]

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from attnc.diagnostics import AttncError
 from attnc.prompts.encoder import Encoder
 from attnc.prompts.templates import Messages
+from attnc.runtime.chat.text import tokenizer_of
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import reporting
-from attnc.runtime.text import tokenizer_of
 from attnc.verification.results import Outcome, refusal_note
 
 Encode = Callable[[Messages], list[int]]

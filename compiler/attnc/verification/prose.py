@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from attnc.diagnostics import AttncError
+from attnc.runtime.chat.text import tokenizer_of
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import reporting
-from attnc.runtime.text import tokenizer_of
 
 
 def prose(session: GenaiSession) -> tuple[int, ...]:

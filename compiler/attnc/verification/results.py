@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from attnc.diagnostics import AttncError
-from attnc.runtime.gpu_report import GpuReport
+from attnc.runtime.profiling.gpu_report import GpuReport
 from attnc.tables import table
 
 

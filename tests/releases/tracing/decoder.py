@@ -7,8 +7,8 @@ import time
 
 import onnx
 
-from attnc.runtime import native_log
 from attnc.runtime.libraries import onnxruntime
+from attnc.runtime.profiling import native_log
 from tests.releases.tracing import device
 from tests.releases.tracing.folders import HollowFolder
 from tests.releases.tracing.records import Trace

@@ -6,8 +6,8 @@ import tempfile
 
 import numpy as np
 
-from attnc.runtime import native_log
 from attnc.runtime.libraries import genai
+from attnc.runtime.profiling import native_log
 from tests.releases.tracing import device
 from tests.releases.tracing.decoder import mapped_weights
 from tests.releases.tracing.folders import HollowFolder

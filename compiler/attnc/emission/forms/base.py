@@ -11,7 +11,7 @@ from attnc.emission.buffers import Buffer, Cache, LinearBuffer, RingBuffer
 from attnc.emission.graph import Shape, Value
 from attnc.emission.int8_cache import rounded
 from attnc.emission.kernel import Attended, KernelEmitter
-from attnc.emission.rope import Rope
+from attnc.emission.ops.rope import Rope
 from attnc.emission.sharing import Shared
 from attnc.emission.sinks import Sinks
 from attnc.emission.step import Step

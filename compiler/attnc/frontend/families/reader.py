@@ -9,18 +9,18 @@ from functools import cache
 from pathlib import Path
 
 from attnc.diagnostics import Span, did_you_mean, error, raise_together
-from attnc.frontend import keywords
-from attnc.frontend.assembly import read_model
+from attnc.frontend.blocks import keywords
+from attnc.frontend.blocks.fields import Mistakes
+from attnc.frontend.blocks.model import read_model
+from attnc.frontend.blocks.settings import read_target
 from attnc.frontend.calls import Call, Signature
 from attnc.frontend.definitions import Definitions
 from attnc.frontend.families.config import Config
 from attnc.frontend.families.methods import Absent, config_value
 from attnc.frontend.families.writer import Writer
-from attnc.frontend.fields import Mistakes
 from attnc.frontend.kinds import FUNCTION, TEXT, Given, instance, kind, optional
 from attnc.frontend.modules import CONFIG_MODULE, File, for_specs, read_files, stdlib_modules
 from attnc.frontend.names import check_names
-from attnc.frontend.settings import read_target
 from attnc.frontend.values import Builtin, Closure, Context, Function, Record, Scope, Value
 from attnc.ir.model import Model
 from attnc.syntax import tree

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from attnc.diagnostics import error
-from attnc.frontend.builtins import BUILTINS
+from attnc.frontend.builtins.registry import BUILTINS
 from attnc.frontend.families import text
 from attnc.frontend.kinds import Given
 from attnc.frontend.modules import File

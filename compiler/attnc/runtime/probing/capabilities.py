@@ -9,10 +9,10 @@ from pathlib import Path
 
 from attnc.backends import kernels
 from attnc.backends.registry import BACKENDS
-from attnc.emission.single_node import NodeCase, operators_in
 from attnc.options import DTYPES
 from attnc.runtime.probing.cases import PROBES, Cases
 from attnc.runtime.probing.findings import Finding
+from attnc.runtime.probing.models import NodeCase, operators_in
 from attnc.runtime.probing.runner import ProbeResult, attempt
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target

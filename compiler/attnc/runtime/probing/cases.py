@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 from attnc.emission.graph import ONNX_TYPE
-from attnc.emission.single_node import Array, NodeCase
 from attnc.options import DType
 from attnc.runtime.probing import contrib, oracle
 from attnc.runtime.probing.experts import experts_case
+from attnc.runtime.probing.models import Array, NodeCase
 from attnc.runtime.probing.recurrent import linear_attention_cases
 
 _NUMPY: Mapping[DType, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -9,10 +9,10 @@ import numpy as np
 
 from attnc.backends import kernels
 from attnc.backends.registry import BACKENDS
-from attnc.emission.single_node import NodeCase, onnx_cases
 from attnc.options import SCORES, DType
 from attnc.runtime.probing import oracle
 from attnc.runtime.probing.findings import Finding
+from attnc.runtime.probing.models import NodeCase, onnx_cases
 from attnc.runtime.probing.runner import attempt
 from attnc.targets.table import CAPABILITIES
 from attnc.targets.target import Target

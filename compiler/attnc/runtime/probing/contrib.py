@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from attnc.emission.graph import ONNX_TYPE
-from attnc.emission.single_node import Array, NodeCase
 from attnc.runtime.probing import oracle
+from attnc.runtime.probing.models import Array, NodeCase
 
 Typed = Callable[[Any], Array]  # rounds an array to the dtype
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.emission.single_node import Array, NodeCase
+from attnc.runtime.probing.models import Array, NodeCase
 
 _TOKENS, _EXPERTS, _WIDTH, _BLOCK = 3, 4, 64, 32
 # Far from the constants of any published model, which some kernels have built in.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.emission.single_node import Array
+from attnc.runtime.probing.models import Array
 
 
 @dataclass(frozen=True)

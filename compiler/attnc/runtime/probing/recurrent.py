@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from attnc.emission.single_node import NodeCase
+from attnc.runtime.probing.models import NodeCase
 
 _BATCH, _KEY_HEADS, _HEADS = 2, 2, 4
 

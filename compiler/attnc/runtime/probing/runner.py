@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from attnc.backends.registry import BACKENDS
-from attnc.emission.single_node import Array, NodeCase, NodeModel, model_for
 from attnc.options import Provider
-from attnc.runtime import native_log
 from attnc.runtime.libraries import onnxruntime
+from attnc.runtime.probing.models import Array, NodeCase, NodeModel, model_for
+from attnc.runtime.profiling import native_log
 
 Outcome = Literal["right", "wrong", "error", "slow"]
 

@@ -1,0 +1,1 @@
+"""The nodes for each operation of a tensor program but attention."""

@@ -1,0 +1,1 @@
+"""Each kind of block in a spec, evaluated and checked."""

@@ -1,0 +1,1 @@
+"""A plan for people to read: the summary, `explain` and the memory that it needs."""

@@ -1,0 +1,1 @@
+"""From messages to a reply: prompts, sampling, speculation and turns."""

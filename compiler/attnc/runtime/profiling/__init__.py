@@ -1,0 +1,1 @@
+"""What a profiled run shows, and the machine that it ran on."""
