@@ -87,6 +87,18 @@ def test_there_is_no_import_cycle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_no_test_module_imports_another():
+    """What tests share belongs in tests/support/."""
+    found = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in ROOT.glob("tests/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        if re.search(r"\btest_", ast.unparse(node))
+    ]
+    assert found == []
+
+
 def test_only_the_backends_know_the_providers():
     """Help and messages may mention one. No value may be one, and no name may hold one."""
     spellings = {*PROVIDERS, *(backend.execution_provider for backend in BACKENDS.values())}

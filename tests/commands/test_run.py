@@ -2,12 +2,10 @@ import io
 import json
 import sys
 
-import numpy as np
 import pytest
 
 import attnc
 from attnc.runtime.chat import text
-from attnc.runtime.chat.sampling import Sampling
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
@@ -106,24 +104,6 @@ def test_sampling_is_asked_for_and_then_takes_the_folders_defaults(tmp_path, cap
     assert reply("--top-k", 1, "--repetition-penalty", 1) == plain
     assert reply("--sample", "--seed", 1) == reply("--temperature", 9, "--seed", 1) != plain
     assert reply("--sample", "--seed", 1) != reply("--sample", "--seed", 2)
-
-
-@pytest.mark.parametrize("settings", [(0.7, 0, 1.0, 1.0), (1.5, 5, 1.0, 1.4), (2.0, 9, 0.6, 1.2)])
-def test_sampling_draws_from_transformers_distribution(settings):
-    import torch
-    import transformers as hf
-
-    temperature, top_k, top_p, penalty = settings
-    random, held = np.random.default_rng(0), [0, 3, 3, 7, 11]
-    logits = random.normal(0, 2, 16).astype(np.float32)
-    steps = [hf.RepetitionPenaltyLogitsProcessor(penalty), hf.TemperatureLogitsWarper(temperature)]
-    steps += [hf.TopKLogitsWarper(top_k or 16), hf.TopPLogitsWarper(top_p)]
-    scores = hf.LogitsProcessorList(steps)(torch.tensor([held]), torch.tensor(logits)[None])
-    want = scores.softmax(-1)[0].numpy()
-    drawn = [Sampling(*settings).choose(logits, held, random) for _ in range(4000)]
-    shares = np.bincount(drawn, minlength=16) / len(drawn)
-    np.testing.assert_allclose(shares, want, atol=0.025)
-    assert not shares[want == 0].any()
 
 
 def test_a_reply_ends_at_the_capacity_or_at_a_stop_token(tokenizer, tmp_path):

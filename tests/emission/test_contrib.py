@@ -10,39 +10,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnc
-from attnc import manifest
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
-from tests.emission.test_graphs import nodes_of
 from tests.support.built import built, command
+from tests.support.contrib import (
+    ALL,
+    CUDA,
+    DECODE,
+    IMAGES,
+    READER,
+    ROOM,
+    TURNS,
+    rows_with_images,
+    rules,
+)
+from tests.support.graphs import nodes_of
 from tests.support.masked import BLOCK, Masked, biases, cacheable, largest_error, text
 from tests.support.parity import assert_parity
 from tests.support.tiny import tiny
 
 GQA = "GroupQueryAttention"
-ROOM = "capacity = 1024"
-# Two rows: a padded prompt, tokens, a ragged turn past the window, and tokens again.
-TURNS = [(300, 7), (1, 1), (1, 1), (3, 290), (1, 1), (140, 139), (1, 1)]
-CUDA = {"provider": "cuda", "dtype": "f16"}
-IMAGES = "(causal or same_block(image))"
-ALL, DECODE, READER = ["gqa_decode", "gqa_prefill"], ["gqa_decode"], ["gqa_reader"]
-
-
-def rules(folder):
-    groups = manifest.read(folder)["plan"]["groups"]
-    decisions = [each for group in groups for each in group["decisions"].items()]
-    return [name for name, decision in decisions if name.startswith("gqa_") and decision["on"]]
 
 
 def graph_of(folder):
     return onnx.load(folder / "model.onnx", load_external_data=False).graph
-
-
-def rows_with_images():
-    rows = [text(460, seed) for seed in (1, 2)]
-    rows[0][100:150] = [BLOCK] * 50
-    rows[1][110:290] = [BLOCK] * 180
-    return rows
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,9 @@ import pytest
 import attnc
 from attnc.resources import SPECS
 from tests.support.built import built
+from tests.support.graphs import nodes_of
 from tests.support.handmade import contents
 from tests.support.masked import Masked
-
-
-def nodes_of(graph):
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from nodes_of(attribute.g)
 
 
 def read(folder):

@@ -11,7 +11,8 @@ from attnc import manifest
 from attnc.frontend.load import load
 from attnc.runtime.genai_session import GenaiSession
 from attnc.verification import numpy_model
-from tests.emission.test_contrib import (
+from tests.support.built import built, edited
+from tests.support.contrib import (
     ALL,
     CUDA,
     DECODE,
@@ -22,7 +23,6 @@ from tests.emission.test_contrib import (
     rows_with_images,
     rules,
 )
-from tests.support.built import built, edited
 from tests.support.masked import Masked, largest_error, text
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.tiny import tiny

@@ -5,8 +5,8 @@ import pytest
 import attnc
 from attnc.frontend.families.draft import draft
 from tests.families import anatomy
-from tests.families.test_parity import edited
 from tests.support.configs.dense import CONFIGS
+from tests.support.families import edited
 from tests.support.parity import assert_parity, errors
 from tests.support.tiny import tiny
 

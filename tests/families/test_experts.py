@@ -1,19 +1,16 @@
 """The families with experts against transformers. tests/families/test_matrix.py runs them all."""
 
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import attnc
 from tests.families import anatomy
-from tests.families.test_parity import SCENARIOS, edited, reference
+from tests.support.families import SCENARIOS, edited, reference, rewritten
 from tests.support.parity import assert_parity, errors
-from tests.support.tiny import Tiny, tiny
+from tests.support.tiny import tiny
 
 TYPES = ["gpt_oss", "qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "phimoe", "llama4_text"]
 
@@ -46,16 +43,6 @@ def test_the_tiny_models_show_a_mistake(name, old, new, warned, tmp_path):
     compiled = edited(tiny(name), tmp_path, old, new)
     assert errors(compiled.folder, reference(name), only=["chunks"])["chunks"] > 0.02
     assert not warned or warned in "".join(map(str, compiled.warnings))
-
-
-def rewritten(model, folder, tensors, **settings):
-    shutil.copytree(model.folder, folder)
-    save_file(
-        {k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors"
-    )
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | settings))
-    return Tiny(folder, model.window, model.vocab)
 
 
 def test_the_tiny_model_shows_a_wrong_sink(tmp_path):

@@ -12,8 +12,7 @@ from attnc.commands.plan import plan
 from attnc.frontend.load import load
 from attnc.resources import SPECS
 from tests.families import anatomy
-from tests.families.test_experts import rewritten
-from tests.families.test_parity import SCENARIOS, edited, reference
+from tests.support.families import SCENARIOS, edited, reference, rewritten
 from tests.support.kv import refusal, write
 from tests.support.parity import assert_parity, errors
 from tests.support.shapes import SMALLEST_HYBRIDS

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import attnc
-from tests.families.test_parity import SCENARIOS
+from tests.support.families import SCENARIOS
 from tests.support.parity import assert_parity
 from tests.support.tiny import MORE_CONFIGS, tiny
 

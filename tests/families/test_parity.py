@@ -1,23 +1,13 @@
 """Every family, from `attnc init` to stock genai, against transformers."""
 
-import functools
-
 import pytest
 
 import attnc
 from attnc.commands.plan import plan
+from tests.support.families import ONE_ROW, SCENARIOS, edited, reference
 from tests.support.parity import assert_parity, errors
 from tests.support.tiny import NAMES, make, tiny
 
-ONE_ROW = [
-    "prompt",
-    "long prompt",
-    "decode past the window",
-    "lengths around the window",
-    "chunks",
-    "long second turn",
-]
-SCENARIOS = [*ONE_ROW, "padded batch"]
 WINDOWED = [name for name in NAMES if name.startswith(("mistral", "phi3", "gemma", "qwen2-w"))]
 VARIANTS = ["llama-linear", "llama-yarn", "llama-biased"]
 CASES = [
@@ -26,23 +16,6 @@ CASES = [
     for form in (["auto"] if name in VARIANTS else ["internal", "external", "maskless", "gqa"])
     if not (form == "maskless" and name in WINDOWED)
 ]
-
-
-@functools.cache
-def logits(name, ids):
-    return tiny(name).logits(ids)
-
-
-def reference(name):
-    return lambda ids: logits(name, tuple(ids))
-
-
-def edited(model, folder, old, new):
-    """The model compiled from its spec with one change."""
-    text = model.spec.read_text()
-    assert old in text
-    (folder / "edited.kv").write_text(text.replace(old, new))
-    return attnc.compile(folder / "edited.kv", folder / "out", weights=model.folder, capacity=64)
 
 
 @pytest.mark.parametrize(("name", "form"), CASES)

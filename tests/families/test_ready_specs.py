@@ -13,7 +13,7 @@ from attnc.ir.experts import Experts
 from attnc.ir.program import Elementwise, Linear, Norm
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
-from tests.emission.test_graphs import nodes_of
+from tests.support.graphs import nodes_of
 
 READY = sorted(path.name for path in SPECS.glob("*.kv"))
 

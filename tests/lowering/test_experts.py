@@ -9,7 +9,7 @@ from attnc.lowering.storage import Dense
 from attnc.resources import SPECS
 from tests.support.kv import refusal, transcript, write
 from tests.support.mixture import SWIGLU, planned
-from tests.targets.test_cuda_operators import on_the_host
+from tests.support.placement import on_the_host
 
 CUDA = {"provider": "cuda", "dtype": "f16"}
 GEGLU = "fn(g, u) = u * gelu_tanh(g)"

@@ -9,12 +9,12 @@ import attnc
 from attnc.checkpoints.tensors import open_checkpoint
 from attnc.lowering.storage import Quantised
 from attnc.verification.numpy_model import NumpyModel
-from tests.emission.ops.test_weights import dequantised
 from tests.releases import jobs
 from tests.releases.installed import PINS, needs_releases, on_cpu
 from tests.releases.models import TOLERANCE
 from tests.support.masked import Masked, text
 from tests.support.tiny import make
+from tests.support.unpacking import dequantised
 
 pytestmark = needs_releases
 

@@ -9,7 +9,7 @@ from attnc.commands.plan import plan
 from attnc.frontend.load import load
 from attnc.verification.numpy_model import NumpyModel
 from tests.support.kv import completed, refusals, write
-from tests.targets.test_cuda_operators import on_the_host
+from tests.support.placement import on_the_host
 
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.normal(size=(200, 12)).astype(np.float16).astype(np.float32)
