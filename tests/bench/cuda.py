@@ -55,7 +55,7 @@ _GEMMA = {
         "tie_word_embeddings": True,
     },
 }
-_CONFIGS = {"llama3.2": _LLAMA, "gemma4": _GEMMA}
+BUILDER_CONFIGS = {"llama3.2": _LLAMA, "gemma4": _GEMMA}
 
 
 def builder_folder(name):
@@ -63,7 +63,7 @@ def builder_folder(name):
     checkpoint, out = peer.CACHE / f"hollow-{name}", peer.CACHE / f"builder-cuda-{name}"
     if not out.exists():
         checkpoint.mkdir(parents=True, exist_ok=True)
-        (checkpoint / "config.json").write_text(json.dumps(_CONFIGS[name]))
+        (checkpoint / "config.json").write_text(json.dumps(BUILDER_CONFIGS[name]))
         tiny_tokenizer.write(checkpoint, 512)
     script = sys.executable, "-P", str(Path(__file__).with_name("hollow_builder.py"))
     command = [
@@ -103,7 +103,7 @@ def _columns(name, scratch, builder):
             print(f"{name}, {label}: {refusal.diagnostics[0].message}", file=sys.stderr)
             continue
         yield label, _shown(figures_of(SUBJECTS[name], *folders))
-    if builder and name in _CONFIGS:
+    if builder and name in BUILDER_CONFIGS:
         folder = builder_folder(name)
         yield "builder", _shown(figures_of(SUBJECTS[name], folder, folder))
 

@@ -15,18 +15,22 @@ from tests.releases.tracing.records import Step
 def trace(folder, *steps, pin=NEWEST, gpu="a100", capture=False, arena=False):
     """A `Trace` for each `Step` of a folder's decoder.
 
-    With `arena`, the sizes are what ORT reserves, and not what is in use. Capture needs the arena.
+    They run in turn on one session, which has the folder's own options. With `arena`, the sizes
+    are what ORT reserves, and not what is in use. Capture needs the arena.
     """
     return on_no_gpu(pin, gpu)(decoder.trace, folder, steps, capture, arena)
 
 
-def trace_genai(folder, prompt, tokens=3, *, gpu="a100", image=0, **search):
+def trace_genai(folder, prompt, tokens=3, *, gpu="a100", image=0, requests=1, **search):
     """A `Trace` for the `Step` `prompt` in stock genai, and one for each token after it.
 
     They have events but no nodes, and include genai's own work and its other sessions. Their sizes
     are what the arenas reserve, with no `caches`. `image` is the patches of an image in the prompt.
+    Each of the `requests` has a new generator on the same model.
     """
-    return on_no_gpu(NEWEST, gpu)(generator.trace, folder, prompt, tokens, image, search)
+    return on_no_gpu(NEWEST, gpu)(
+        generator.trace, folder, [prompt] * requests, tokens, image, search
+    )
 
 
 def assert_stays_on_the_gpu(spec, *, prompt=2048, reads=(), decode_waits=0, gpu="a100", **options):

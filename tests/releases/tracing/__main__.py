@@ -28,6 +28,7 @@ def main():
     add("--arena", action="store_true", help="give the sizes that ORT's arena reserves")
     add("--capture", action="store_true", help="capture each step, and replay it")
     add("--genai", action="store_true", help="run the step as a prompt in genai, then 3 tokens")
+    add("--requests", type=int, default=3, help="how often genai runs it, on one loaded model")
     add("--chunk", type=int, help="genai's chunk_size")
     add("--nodes", metavar="PATTERN", help="list the launches of the nodes whose names match")
     add("--layers", action="store_true", help="give each layer's launches and MiB moved")
@@ -38,7 +39,9 @@ def main():
     steps = [Step(*size, given.batch, given.room, reads) for size in sizes]
     if given.genai:
         search = {"chunk_size": given.chunk} if given.chunk else {}
-        traces = trace_genai(given.folder, steps[0], gpu=given.gpu, **search)
+        traces = trace_genai(
+            given.folder, steps[0], gpu=given.gpu, requests=given.requests, **search
+        )
     else:
         options = {"pin": given.ort, "gpu": given.gpu, "capture": given.capture}
         traces = trace(given.folder, *steps, arena=given.arena, **options)

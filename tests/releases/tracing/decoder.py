@@ -7,6 +7,7 @@ import time
 
 import onnx
 
+from attnc.runtime.binding import session_options
 from attnc.runtime.libraries import onnxruntime
 from attnc.runtime.profiling import native_log
 from tests.releases.tracing import device
@@ -27,7 +28,7 @@ def trace(source, steps, capture, arena):
         folder = HollowFolder(source, scratch)
         gc.collect()  # an earlier session must not free its memory in the middle of this one
         before = device.allocated()
-        session = _session(folder, capture, arena)
+        session = load(folder, capture=capture, arena=arena, profiled=True)
         loaded = device.allocated() - before
         runs = [_run(session, folder, step, loaded, capture, i) for i, step in enumerate(steps)]
         profile = device.Profile(session, folder.attributes)
@@ -36,36 +37,38 @@ def trace(source, steps, capture, arena):
     return [result for result, _, _ in runs]
 
 
-def _session(folder, capture, arena):
-    ort = onnxruntime()
-    options = ort.SessionOptions()
-    options.enable_profiling = True
+def load(folder, *, capture=False, arena=True, profiled=False):
+    """The decoder's session, with the options of the folder, as genai would set them."""
+    settings = {k: v for k, v in folder.session_options.items() if k != "provider_options"}
+    options = session_options(1, settings)
+    options.enable_profiling = profiled
     options.profile_file_prefix = str(folder.path / "profile")
-    options.intra_op_num_threads = 1
-    options.log_severity_level = native_log.FATAL
-    options.enable_mem_pattern = False
-    for key, value in folder.session_options.items():
-        if "." in key:
-            options.add_session_config_entry(key, value)
-    provider = folder.provider_options | mapped_weights() | {"enable_cuda_graph": str(int(capture))}
-    if not (arena or capture):
-        provider |= device.without_arena()
+    provider = folder.provider_options | mapped_weights()
+    provider["enable_cuda_graph"] = str(int(capture))
+    provider |= device.on_a_users_stream() if arena or capture else device.without_arena()
     file = folder.path / folder.decoder.get("filename", "model.onnx")
     try:
-        return ort.InferenceSession(
+        return onnxruntime().InferenceSession(
             file, options, [("CUDAExecutionProvider", provider)], enable_fallback=0
         )
     except Exception as failure:  # ORT's own types do not cross between processes
         raise RuntimeError(str(failure)) from None
 
 
-def _run(session, folder, step, loaded, capture, index):
+def bind(session, folder, step, capture=False):
+    """A step's binding, the bytes of its caches, and those of its other inputs and logits."""
     room = step.room or -(-(step.past + step.new) // _ROOM_ALIGNMENT) * _ROOM_ALIGNMENT
-    binding, options = session.io_binding(), onnxruntime().RunOptions()
-    if capture:
-        options.add_run_config_entry("gpu_graph_id", str(index + 1))
+    binding = session.io_binding()
     caches = _bind_states(session, binding, folder, step, room)
     given = _bind_step(session, binding, step, room if capture else step.past + step.new)
+    return binding, caches, given
+
+
+def _run(session, folder, step, loaded, capture, index):
+    options = onnxruntime().RunOptions()
+    if capture:
+        options.add_run_config_entry("gpu_graph_id", str(index + 1))
+    binding, caches, given = bind(session, folder, step, capture)
 
     # The first run also does what is done only once, and captures.
     with device.recording(step.reads) as first:
@@ -80,7 +83,7 @@ def _run(session, folder, step, loaded, capture, index):
     if capture:
         shown, result.replay = first.captured(), second.events
         span = shown.timed[0][0], shown.timed[-1][0]
-    result.events = shown.events
+    result.events, result.peak = shown.events, max(result.peak, given + first.kept + second.peak)
     return result, span, shown.timed
 
 

@@ -57,11 +57,20 @@ def without_arena():
     }
 
 
+def on_a_users_stream():
+    """genai gives ORT a stream of its own. The stand-in takes any address for one."""
+    return {"user_compute_stream": str(ctypes.cast(_library().trace_free, ctypes.c_void_p).value)}
+
+
 @dataclass
 class Recording:
-    """`peak` is above what was allocated at the start. `timed` pairs nanoseconds with events."""
+    """`timed` pairs nanoseconds with events.
+
+    `peak`, and what is `kept` at the end, are bytes above what was allocated at the start.
+    """
 
     peak: int = 0
+    kept: int = 0
     error: str | None = None
     timed: tuple = ()
 
@@ -97,7 +106,7 @@ def recording(reads=(), first=()):
             _library().trace_stop()
             hook.value = None
         result.timed = tuple(_parse(log.read()))
-    result.peak = allocated("peak") - before
+    result.peak, result.kept = allocated("peak") - before, allocated() - before
     invalid = next((event for event in result.events if event.kind == "invalid"), None)
     result.error = result.error or (invalid and f"a GPU would refuse this grid: {invalid}")
 

@@ -16,40 +16,49 @@ from tests.releases.tracing.records import Step, Trace
 _TEXT = 11
 
 
-def trace(source, prompt, tokens, image, search):
-    og = genai()
+def trace(source, prompts, tokens, image, search):
     with tempfile.TemporaryDirectory() as scratch, native_log.captured(native_log.FATAL):
         folder = HollowFolder(source, scratch)
-        _configure(folder)
         gc.collect()
         before = device.allocated()
-        model = og.Model(str(folder.path))
-        loaded = device.allocated() - before
-        params = og.GeneratorParams(model)
-        room = prompt.room or prompt.new + tokens + 1
-        params.set_search_options(max_length=room, batch_size=prompt.batch, **search)
-        generator = og.Generator(model, params)
-
-        ids = np.full((prompt.batch, prompt.new), _TEXT, np.int32)
-        # The vision graph reads back how many patches are real, for the pixels and for their grid.
-        with device.recording(prompt.reads, [np.int32(image)] * 2 if image else ()) as run:
-            if image:
-                arrays, tensors = _with_image(ids, image, folder), og.NamedTensors()
-                for name, array in arrays.items():
-                    tensors[name] = array
-                generator.set_inputs(tensors)
-            else:
-                generator.append_tokens(ids)
-            generator.generate_next_token()
-        results = [Trace(prompt, loaded, 0, run.peak, run.error, events=run.events)]
-        for past in range(prompt.new, prompt.new + tokens):
-            if run.error:
-                break
-            with device.recording() as run:
-                generator.generate_next_token()
-            step = Step(past, 1, prompt.batch, room)
-            results.append(Trace(step, loaded, 0, run.peak, run.error, events=run.events))
+        model = load(folder)
+        loaded, results = device.allocated() - before, []
+        for prompt in prompts:
+            room = prompt.room or prompt.new + tokens + 1
+            generator, run = prompted(model, folder, prompt._replace(room=room), image, search)
+            runs = [(prompt, run, device.allocated("peak"))]
+            for past in range(prompt.new, prompt.new + tokens):
+                if run.error:
+                    break
+                with device.recording() as run:
+                    generator.generate_next_token()
+                runs.append((Step(past, 1, prompt.batch, room), run, device.allocated("peak")))
+            del generator
+            results += [
+                Trace(step, loaded, 0, run.peak, run.error, events=run.events, total=most - before)
+                for step, run, most in runs
+            ]
         return results
+
+
+def prompted(model, folder, prompt, image, search):
+    """A new generator that has given its first token, and the recording of that."""
+    og = genai()
+    params = og.GeneratorParams(model)
+    params.set_search_options(max_length=prompt.room, batch_size=prompt.batch, **search)
+    generator = og.Generator(model, params)
+    ids = np.full((prompt.batch, prompt.new), _TEXT, np.int32)
+    # The vision graph reads back how many patches are real, for the pixels and for their grid.
+    with device.recording(prompt.reads, [np.int32(image)] * 2 if image else ()) as run:
+        if image:
+            arrays, tensors = _with_image(ids, image, folder), og.NamedTensors()
+            for name, array in arrays.items():
+                tensors[name] = array
+            generator.set_inputs(tensors)
+        else:
+            generator.append_tokens(ids)
+        generator.generate_next_token()
+    return generator, run
 
 
 def _with_image(ids, patches, folder):
@@ -63,7 +72,7 @@ def _with_image(ids, patches, folder):
     }
 
 
-def _configure(folder):
+def load(folder):
     model = folder.config["model"]
     for graph in model.values():
         settings = graph.get("session_options", {}) if isinstance(graph, dict) else {}
@@ -71,3 +80,4 @@ def _configure(folder):
             provider.get("cuda", {}).update(mapped_weights())
     model["decoder"]["session_options"] |= {"intra_op_num_threads": 1, "log_severity_level": 4}
     (folder.path / "genai_config.json").write_text(json.dumps(folder.config))
+    return genai().Model(str(folder.path))

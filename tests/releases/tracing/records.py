@@ -145,7 +145,7 @@ class Trace:
     """One step. `loaded`, `caches` and `peak` are bytes of the device, and add up.
 
     Under capture, `nodes` and `events` are what was captured, and `replay` is a later step.
-    `error` is ORT's message if the step failed.
+    `error` is ORT's message if the step failed. Through genai, `total` is all that the device held.
     """
 
     step: Step
@@ -156,6 +156,7 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     replay: list[Event] | None = None
+    total: int = 0
 
     @property
     def launches(self):
@@ -213,7 +214,7 @@ class Trace:
         title = f"{self.step.past}+{self.step.new}"
         if self.error:
             return f"{title}: {self.error}"
-        sizes = ("loaded", "caches", "peak", "moved")
+        sizes = ("loaded", "total") if self.total else ("loaded", "caches", "peak", "moved")
         parts = [
             f"{self.launches} launches{'' if self.replay is None else ' captured'}",
             f"{self.waits} waits",
