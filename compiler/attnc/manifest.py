@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -12,8 +11,7 @@ from attnc.options import DType, Io, Logits, Provider, Quant, StateType, StateUp
 from attnc.textfiles import read_json
 
 FILE = "attnc.json"
-FORMAT = 2
-_OPTIONAL_KEYS = ("graphs", "data_sha256", "published", "spec", "layout")
+FORMAT = 3
 # The options that can change what a spec computes, since it may ask what its target supports.
 SPEC_OPTIONS = ("dtype", "features", "genai", "opset", "ort", "provider", "quant", "target")
 
@@ -32,6 +30,7 @@ class StateEntry(TypedDict):
     [heads, slots, width]: `append` starts with no slots, and `scatter` and `ring` have `slots`, or
     as many as the longest sequence if that is fewer. A query needs the last `reach` positions, its
     own included. A state that is not `rewindable` goes back only to 0 once it has dropped anything.
+    The output of a `scatter` or `ring` state must be bound to its input's buffer.
     """
 
     name: str
@@ -51,17 +50,6 @@ class KernelEntry(TypedDict):
     layers: list[int]
     prefill: str
     decode: str
-
-
-class CacheEntry(TypedDict):
-    """One layer's key and value, as format 1 described them. attnc itself reads `states`."""
-
-    layer: int
-    kv_heads: int
-    head_dim: int
-    slots: int
-    ring: bool
-    reach: int
 
 
 class MediaEntry(TypedDict):
@@ -94,7 +82,6 @@ class Contract(TypedDict):
     capacity: int
     vocab: int
     fixed_buffers: bool
-    caches: list[CacheEntry]
     windows: list[int]
     block_tokens: list[list[int]]
     prefix: int
@@ -156,7 +143,7 @@ class AdapterKeys(TypedDict, total=False):
 
 
 class Manifest(AdapterKeys):
-    """`aliases` maps each output that must be bound to an input's buffer to that input.
+    """The whole file. A key that an older folder lacks is optional, or its migration adds it.
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
     the SHA-256 of each graph file, and `data_sha256` that of the data file.
@@ -167,7 +154,6 @@ class Manifest(AdapterKeys):
     attnc: str
     requires: Requires
     contract: Contract
-    aliases: dict[str, str]
     tokens: Tokens
     weights: Weights | None
     limits: list[str]
@@ -192,11 +178,18 @@ def read(folder: StrPath) -> Manifest:
             f"{path} has format {data['format']}, and this attnc reads format {FORMAT}",
             hint="upgrade attnc",
         )
-    if data.get("format") == 1:
-        with suppress(KeyError, TypeError, AttributeError):  # it is then not whole
-            _from_format_1(data)
-    if not _whole(data):
-        raise error(f"{path} is not a manifest that attnc wrote", hint="compile into a new folder")
+    try:
+        for number, migrate in _MIGRATIONS.items():
+            if data["format"] == number:
+                migrate(data)
+                data["format"] += 1
+        _validate(data)
+    except (KeyError, TypeError, AttributeError, ValueError) as problem:
+        raise error(
+            f"{path} is not a manifest that attnc wrote",
+            hint="compile into a new folder",
+            notes=[f"it has no key {problem}" if isinstance(problem, KeyError) else str(problem)],
+        ) from None
     return cast(Manifest, data)
 
 
@@ -255,31 +248,21 @@ def _from_format_1(data: dict[str, Any]) -> None:
     ]
     contract["batch_turns"] = all(group["form"] != "gqa" for group in plan["groups"])
     contract["abilities"] = {need: has["available"] for need, has in plan["abilities"].items()}
-    data["format"] = FORMAT
 
 
-def _whole(data: dict[str, Any]) -> bool:
-    def has(value: object, keys: frozenset[str]) -> bool:
-        return isinstance(value, dict) and keys <= value.keys()
+def _from_format_2(data: dict[str, Any]) -> None:
+    """These two only repeated `contract.states`."""
+    del data["aliases"], data["contract"]["caches"]
 
-    return (
-        has(data, Manifest.__required_keys__ - set(_OPTIONAL_KEYS))
-        and isinstance(switchable := data.get("switchable_adapters", {}), dict)
-        and all(has(entry, Adapter.__required_keys__) for entry in switchable.values())
-        and ("adapter" not in data or has(data["adapter"], Adapter.__required_keys__))
-        and isinstance(data.get("graphs", {}), dict)
-        and has(data["contract"], Contract.__required_keys__ - {"experts"})
-        and isinstance(data["contract"]["states"], list)
-        and all(has(state, StateEntry.__required_keys__) for state in data["contract"]["states"])
-        and has(data["tokens"], Tokens.__required_keys__)
-        and has(data["requires"], Requires.__required_keys__)
-        and (data["weights"] is None or has(data["weights"], Weights.__required_keys__))
-        and isinstance(data["files"], list)
-        and all(map(is_file_name, data["files"]))
-        and isinstance(data.get("published", {}), dict)
-        and has(source := data.get("spec", {"file": FILE, "options": {}}), Source.__required_keys__)
-        and is_file_name(source["file"])
-        and isinstance(source["options"], dict)
-        and has(layout := data.get("layout", USUAL_LAYOUT), Layout.__required_keys__)
-        and all(map(is_file_name, layout.values()))
-    )
+
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
+
+
+def _validate(data: dict[str, Any]) -> None:
+    import msgspec  # which `explain` and `check` do without
+
+    found = msgspec.convert(data, Manifest)
+    spec = [found["spec"]["file"]] if "spec" in found else []
+    for name in (*found["files"], *spec, *layout_of(found).values()):
+        if not is_file_name(name):
+            raise ValueError(f"{name!r} is not the name of a file in the folder")

@@ -153,9 +153,3 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         assert with_it != without_it, name
     told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
     assert "off ring: switched off" in str(told)
-
-
-def test_the_name_of_a_retired_optimisation_is_still_accepted():
-    spec = SPECS / "smollm2.kv"
-    retired = attnc.explain(spec, without=["small_decode", "fused_residuals"])
-    assert retired.data == attnc.explain(spec).data

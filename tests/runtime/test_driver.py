@@ -70,8 +70,8 @@ def test_any_ragged_steps_and_rewinds_that_it_accepts_are_right(options):
 
 
 def test_a_ring_rewinds_as_far_as_its_spare_slots_allow_and_no_further():
-    [cache, *_] = manifest.read(built("mistral"))["contract"]["caches"]
-    deepest = cache["slots"] - cache["reach"] + 1
+    [cache, *_] = manifest.read(built("mistral"))["contract"]["states"]
+    deepest = cache["shape"][1] - cache["reach"] + 1
     ids = tiny("mistral").tokens(50)
     driver = driver_for("mistral", {})
     driver.step([ids])
@@ -124,8 +124,8 @@ def test_buffers_keep_their_addresses_over_100_steps():
         assert {name: value.data_ptr() for name, value in driver.caches.items()} == addresses
     assert_last_logits(logits[0], "gemma3", ids)
     assert all(value.numpy().any() for value in driver.caches.values())
-    aliases = manifest.read(folder)["aliases"]
-    assert aliases == {name.replace("past_key_values", "present"): name for name in addresses}
+    states = manifest.read(folder)["contract"]["states"]
+    assert {s["name"] for s in states if s["update"] in ("scatter", "ring")} == set(addresses)
 
 
 def warnings_of(folder, runtime, capfd):

@@ -1,6 +1,4 @@
-"""The contract's list of states: the driver follows it, and older folders are given one."""
-
-import json
+"""The contract's list of states, which the driver follows."""
 
 import numpy as np
 import onnx
@@ -10,9 +8,6 @@ import attnc
 from attnc import Driver, manifest
 from tests.support.built import change_json
 from tests.support.kv import refusal
-
-NEW_KEYS = ("states", "session_options", "kernels", "batch_turns", "abilities")
-WINDOWED = "mask = k <= q and q - k < 8"
 
 # The logits are the sum of a row's ids so far, and the count of its steps, which is kept in int8.
 SUMS = """
@@ -42,7 +37,7 @@ def sums(handmade):
     ]
 
     def change(data):
-        data["contract"].update(states=states, caches=[])
+        data["contract"].update(states=states)
         data["plan"] = {}
 
     change_json(folder / "attnc.json", change)
@@ -64,35 +59,7 @@ def test_a_replaced_state_rewinds_only_to_nothing(sums):
     assert sums.step([[3], [30]]).tolist() == [[6, 2], [30, 1]]
 
 
-def as_format_1(data):
-    data["format"] = 1
-    for key in NEW_KEYS:
-        del data["contract"][key]
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"form": "internal"}, {"form": "gqa"}, {"provider": "cuda", "dtype": "f16"}]
-)
-def test_format_1_is_given_the_contract_of_today(handmade, options):
-    handmade.edit("mask = k <= q", WINDOWED)
-    folder = attnc.compile(handmade.spec, handmade.out, no_weights=True, **options).folder
-    written = json.loads((folder / "attnc.json").read_text())
-    change_json(folder / "attnc.json", as_format_1)
-    if "provider" in options:  # format 1 had no session options for CUDA
-        written["contract"]["session_options"] = {}
-    assert manifest.read(folder) == written
-    assert len(written["contract"]["states"]) == 4
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda data: (as_format_1(data), data.update(plan=[])),
-        lambda data: (as_format_1(data), data["contract"].update(caches=[{}])),
-        lambda data: data["contract"]["states"][0].pop("dtype"),
-    ],
-)
-def test_a_damaged_contract_is_refused(handmade, damage):
+def test_a_damaged_contract_is_refused(handmade):
     folder = attnc.compile(handmade.spec, handmade.out, no_weights=True).folder
-    change_json(folder / "attnc.json", damage)
-    assert "is not a manifest that attnc wrote" in refusal(manifest.read, folder)
+    change_json(folder / "attnc.json", lambda data: data["contract"]["states"][0].pop("dtype"))
+    assert "`dtype` - at `$.contract.states[0]`" in refusal(manifest.read, folder)

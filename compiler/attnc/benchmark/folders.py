@@ -31,7 +31,8 @@ def precision(session: GenaiSession) -> tuple[DType, Quant]:
 def cache_bytes(session: GenaiSession) -> int | None:
     """The size of the buffers that genai really holds now. None if it cannot show them."""
     if session.contract:
-        layers = [cache["layer"] for cache in session.contract["caches"]]
+        states = session.contract["states"]
+        layers = sorted({state["layer"] for state in states if state["name"].endswith(".key")})
     else:
         layers = list(range(session.config["model"]["decoder"].get("num_hidden_layers", 0)))
     caches = (_cache(session, part, layer) for layer in layers for part in ("key", "value"))

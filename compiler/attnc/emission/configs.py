@@ -69,7 +69,6 @@ def manifest(
         "attnc": __version__,
         "requires": {"onnxruntime": ort, "genai": genai if plan.io == "genai" else None},
         "contract": contract_of(plan),
-        "aliases": {s.output: s.name for s in plan.states if s.update in ("scatter", "ring")},
         "tokens": tokens,
         "weights": weights,
         "limits": list(plan.limits),

@@ -22,7 +22,6 @@ def contract_of(plan: Plan) -> schema.Contract:
         "capacity": plan.capacity,
         "vocab": model.vocab,
         "fixed_buffers": plan.fixed_buffers,
-        "caches": [_cache(state) for state in states if state.part == "key"],
         "windows": sorted({p.facts.window for p in plan.groups if p.facts.window < plan.capacity}),
         "block_tokens": [list(b.tokens) for b in model.blocks if isinstance(b, masks.Runs)],
         "prefix": max((b.length for b in model.blocks if isinstance(b, masks.Prefix)), default=0),
@@ -52,19 +51,6 @@ def _state(state: State) -> schema.StateEntry:
         "update": state.update,
         "rewindable": state.rewindable,
         "reach": state.reach,
-    }
-
-
-def _cache(key: State) -> schema.CacheEntry:
-    heads, slots, width = key.shape
-    assert key.reach is not None
-    return {
-        "layer": key.layer,
-        "kv_heads": heads,
-        "head_dim": width,
-        "slots": slots,
-        "ring": key.update == "ring",
-        "reach": key.reach if key.rewindable else slots + 1,
     }
 
 

@@ -66,8 +66,6 @@ NAMES = (
     *(r.name for r in RULES),
     *(r.name for r in attention.RULES),
 )
-# Optimisations that did not pay, and whose names a script may still pass.
-_RETIRED = ("fused_residuals", "small_decode")
 
 
 def make_plan(spec: Spec, options: Options) -> Plan:
@@ -155,7 +153,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
 def _switched_off(names: Iterable[str]) -> frozenset[str]:
     spelt = [name.strip().replace("-", "_") for item in names for name in item.split(",")]
     for name in spelt:
-        if name not in (*NAMES, *_RETIRED):
+        if name not in NAMES:
             hint = did_you_mean(name, NAMES) or f"write one of {', '.join(NAMES)}"
             raise error(f"unknown optimisation `{name}`", hint=hint)
     return frozenset(spelt)
