@@ -8,8 +8,6 @@ import pytest
 
 from attnc.cli import main
 from attnc.frontend.families.reader import stdlib_families
-from attnc.frontend.modules import for_specs, read_source
-from attnc.resources import SPECS, STDLIB
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
@@ -46,25 +44,4 @@ def test_adding_a_model_runs_as_written(tmp_path, monkeypatch, capsys):
                 file.write(block)
     assert (tmp_path / "tiny-onnx" / "model.onnx").is_file()
     assert "left out" not in (tmp_path / "generated.kv").read_text()
-
-
-def signatures(text):
-    heads = re.findall(r"^fn ([a-z]\w*)\(([^)]*)\)", text, re.MULTILINE)
-    return {f"{name}({' '.join(arguments.split()).rstrip(',')})" for name, arguments in heads}
-
-
-def test_the_reference_has_every_signature_model_type_and_ready_spec():
-    page = (DOCS / "models.md").read_text(encoding="utf-8")
-    files = (path for path in STDLIB.glob("*.kv") if path.stem not in ("masks", "config"))
-    public = signatures("\n".join(for_specs(read_source(path)).text for path in files))
-    ready = {path.name for path in SPECS.glob("*.kv")}
-    assert len(public) > 20
-    assert not {name for name in {*public, *stdlib_families(), *ready} if f"`{name}`" not in page}
-
-
-def test_the_tutorial_has_every_helper_for_reading_configs():
-    page = (DOCS / "adding-a-model.md").read_text(encoding="utf-8")
-    helpers = signatures(read_source(STDLIB / "config.kv").text)
-    assert len(helpers) > 10
-    assert not {name for name in helpers if f"`{name}`" not in page}
     assert "exaone4" not in stdlib_families()

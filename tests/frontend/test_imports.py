@@ -62,7 +62,8 @@ def test_every_stdlib_file_is_free_of_unknown_names(tmp_path):
 def test_no_stdlib_name_can_clash_with_another_or_hide_a_built_in():
     names = list(BUILTINS)
     for path in stdlib_modules().values():
-        names += (name for name in read_files(path)[-1].definitions if not name.startswith("_"))
+        file = read_files(path, readers=True)[-1]
+        names += (name for name in file.definitions if not name.startswith("_"))
     assert [name for name in names if names.count(name) > 1] == []
 
 

@@ -42,7 +42,16 @@ last = 2 # no comma
 )
 }
 cache{ }
-target cpu{ort=1.30,}"""
+target cpu{ort=1.30,}
+
+# For init.
+reader:
+fn init_it(config){
+config.skip( "a" )
+[g(key)for key in keys if key not  in[1]]
+if a in b
+then refuse()
+1}"""
 
 TIDY = """\
 # A comment stays.
@@ -78,6 +87,16 @@ model {
 }
 cache {}
 target cpu { ort = 1.30 }
+
+# For init.
+reader:
+fn init_it(config) {
+  config.skip("a")
+  [g(key) for key in keys if key not in [1]]
+  if a in b
+    then refuse()
+  1
+}
 """
 
 

@@ -17,9 +17,6 @@ def init(
     revision: Annotated[
         str | None, typer.Option(metavar="NAME", help="The hub id's branch, tag or commit.")
     ] = None,
-    template: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Jinja template that writes the spec.")
-    ] = None,
     ignore_key: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY", help="Leave out a key of config.json. Repeatable."),
@@ -41,7 +38,6 @@ def init(
         checkpoint,
         out,
         revision=revision,
-        template=template,
         family=family,
         base=base,
         ignore_keys=ignore_key or (),

@@ -20,7 +20,6 @@ def init(
     out: StrPath | None = None,
     *,
     revision: str | None = None,
-    template: StrPath | None = None,
     ignore_keys: Sequence[str] = (),
     on_warning: Callable[[Diagnostic], object] | None = None,
     family: StrPath | None = None,
@@ -29,19 +28,17 @@ def init(
     """Write a spec for a checkpoint's folder or hub id, and return its path.
 
     `out` defaults to the checkpoint's name with `.kv`, in the current folder, and must not exist.
-    `family` is a `.kv` file, and `template` a Jinja file, that reads the config in place of the
-    stdlib. A key of the config that may change the logits and that the family lacks raises
-    `AttncError`, unless `ignore_keys` has its dotted name. Other unknown keys are listed in the
-    spec, and `on_warning` hears of them. A PEFT adapter gives the spec of its base, with the
-    adapter merged in. `base` replaces the one that the adapter names.
+    `family` is a `.kv` file that reads the config in place of the stdlib. A key of the config that
+    may change the logits and that the family lacks raises `AttncError`, unless `ignore_keys` has
+    its dotted name. Other unknown keys are listed in the spec, and `on_warning` hears of them. A
+    PEFT adapter gives the spec of its base, with the adapter merged in. `base` replaces the one
+    that the adapter names.
 
     >>> attnc.init("OWNER/NAME", "model.kv")
     """
     from attnc.checkpoints import peft
     from attnc.frontend.families.draft import draft
 
-    if template is not None and family is not None:
-        raise error("`--family` and `--template` each say how to read the config; pass only one")
     config = _CONFIG
     if (file := Path(checkpoint)).suffix == ".json" and file.is_file():
         checkpoint, config = file.parent, file.name
@@ -67,7 +64,6 @@ def init(
             folder / config,
             weights,
             revision,
-            template=None if template is None else Path(template),
             family=None if family is None else Path(family),
             folder=spec.parent,
             ignore=ignore_keys,

@@ -23,6 +23,7 @@ from attnc.frontend.trace import Trace
 from attnc.frontend.values import Builtin, Closure, Context, Function, Mask, Scope, Value, is_whole
 from attnc.ir.program import Input, Op, Tensor
 from attnc.syntax import tree
+from attnc.syntax.mistakes import unused_value
 
 _CONDITION = kind("a mask, or true or false", lambda value: isinstance(value, Mask | bool))
 _PREFIX = kind("texts and whole numbers", lambda v: isinstance(v, str) or is_whole(v))
@@ -178,12 +179,12 @@ class Evaluator:
         self.spend(passed // 32, node.span)
         if scope.outer:
             return scope.value
-        homes = scope.file.homes(node.text)
-        if len(homes) == 1:
-            return self.top_level(homes[0], node)
-        if not homes and isinstance(node, keywords.PerhapsKeyword) and node.keywords.has(node.text):
+        files = scope.file.resolve(node.text)
+        if len(files) == 1:
+            return self.top_level(files[0], node)
+        if not files and isinstance(node, keywords.PerhapsKeyword) and node.keywords.has(node.text):
             return node.text
-        if homes or node.text not in BUILTINS:
+        if files or node.text not in BUILTINS:
             raise AttncError
         return BUILTINS[node.text]
 
@@ -202,8 +203,23 @@ class Evaluator:
         items = []
         for item in LIST.take(self.given(node.over, scope), "what follows `in`"):
             inner = scope.with_name(node.name.text, item)
-            items.append(self.given(node.item, inner).value)
+            if self._holds(node.condition, inner):
+                items.append(self.given(node.item, inner).value)
         return tuple(items)
+
+    def _holds(self, condition: tree.Node | None, scope: Scope) -> bool:
+        return not condition or FLAG.take(self.given(condition, scope), "the condition of `if`")
+
+    def _check(self, node: tree.Check, scope: Scope) -> Value:
+        if self._holds(node.condition, scope):
+            pending = [self.given(node.action, scope).value]
+            while pending:
+                if isinstance(value := pending.pop(), tuple):
+                    self.spend(len(value), node.span)
+                    pending += value
+                elif value is not None:
+                    raise unused_value(node.action.span)
+        return None
 
     def _unary(self, node: tree.Unary, scope: Scope) -> Value:
         operand = self.given(node.operand, scope)
@@ -239,14 +255,16 @@ class Evaluator:
         return right
 
     def _choice(self, node: tree.Choice, scope: Scope) -> Value:
-        taken = FLAG.take(self.given(node.condition, scope), "the condition of `if`")
+        taken = self._holds(node.condition, scope)
         return self.given(node.then if taken else node.otherwise, scope).value
 
     def _body(self, node: tree.Body, scope: Scope) -> Value:
-        for definition in node.definitions:
-            value = self.define(definition, scope)
-            self.spend(1, definition.span)
-            scope = scope.with_name(definition.name.text, value)
+        for line in node.lines:
+            if isinstance(line, tree.Check):
+                self.given(line, scope)
+            else:
+                scope = scope.with_name(line.name.text, self.define(line, scope))
+                self.spend(1, line.span)
         return self.given(node.result, scope).value
 
     def _within(self, node: tree.Within, scope: Scope) -> Value:
@@ -300,6 +318,7 @@ _RULES: Mapping[type, Callable[[Evaluator, Any, Scope], Value]] = {
         e.given(node.owner, scope).value, node.name
     ),
     tree.Function: lambda e, node, scope: Closure("fn", "fn", node, scope),
+    tree.Check: Evaluator._check,
     tree.Body: Evaluator._body,
     tree.Within: Evaluator._within,
     tree.InF32: Evaluator._in_f32,

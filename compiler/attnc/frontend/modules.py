@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -32,7 +31,7 @@ class File:
     def name(self) -> str:
         return self.module.source.name
 
-    def homes(self, name: str) -> tuple[File, ...]:
+    def resolve(self, name: str) -> tuple[File, ...]:
         """The file whose definition a name means here. More than one is an ambiguity."""
         if name in self.definitions:
             return (self,)
@@ -50,22 +49,20 @@ def read_source(path: Path, name: str | None = None) -> Source:
     return Source(name or str(path), read_text(path, limits.SPEC_BYTES))
 
 
-def for_specs(source: Source) -> Source:
-    """A stdlib file up to the part that reads configs, which would only slow a spec down."""
-    return replace(source, text=source.text.partition(f"\nimport {CONFIG_MODULE}\n")[0])
+def read_files(path: Path, in_stdlib: bool = False, *, readers: bool = False) -> tuple[File, ...]:
+    """The spec and everything that it imports, each file once. The spec is last.
 
-
-def read_files(path: Path, in_stdlib: bool = False) -> tuple[File, ...]:
-    """The spec and everything that it imports, each file once. The spec is last."""
+    What follows `reader:` in a file is left out, unless `readers` asks for it.
+    """
     if os.path.isfile(path / "config.json"):  # noqa: PTH113
         raise error(f"`{path}` is a checkpoint, not a spec", hint=f"run `attnc init {path}` first")
-    reader = _Reader(whole=in_stdlib)
-    reader.read(path, in_stdlib)
-    if not in_stdlib and STDLIB / "config.kv" in reader.files:  # it may use the stdlib's readers
-        reader = _Reader(whole=True)
-        reader.read(path, in_stdlib)
-    raise_together(reader.errors)
-    return tuple(reader.files.values())
+    loader = _Loader(readers)
+    loader.read(path, in_stdlib)
+    if not readers and stdlib_modules()[CONFIG_MODULE] in loader.files:
+        # A file that reads configs with no `reader:` may use the readers of any other.
+        return read_files(path, in_stdlib, readers=True)
+    raise_together(loader.errors)
+    return tuple(loader.files.values())
 
 
 @cache
@@ -74,20 +71,19 @@ def stdlib_modules() -> Mapping[str, Path]:
 
 
 @cache
-def stdlib_homes() -> Mapping[str, str]:
-    """The module to import for each public name of the stdlib."""
+def stdlib_exports() -> Mapping[str, str]:
+    """The module to import for each name that the stdlib gives to specs."""
     return {
-        name: module
+        statement.name.text: module
         for module, path in stdlib_modules().items()
-        for name in re.findall(
-            r"^(?:fn|let|mask|bias) ([a-z]\w*)", for_specs(read_source(path)).text, re.MULTILINE
-        )
+        for statement in parse(read_source(path), reader=False).statements
+        if isinstance(statement, tree.Definition) and not statement.name.text.startswith("_")
     }
 
 
-class _Reader:
-    def __init__(self, whole: bool) -> None:
-        self._whole = whole
+class _Loader:
+    def __init__(self, readers: bool) -> None:
+        self._readers = readers
         self.files: dict[Path, File] = {}
         self.errors: list[AttncError] = []
         self._open: dict[Path, str] = {}
@@ -97,11 +93,9 @@ class _Reader:
     def read(self, path: Path, in_stdlib: bool) -> None:
         self._seen.add(path)
         source = read_source(path, f"std/{path.name}" if in_stdlib else None)
-        if in_stdlib and not self._whole:
-            source = for_specs(source)
         if self._open:
             self._imported_size += len(source.text)
-        module = parse(source)
+        module = parse(source, self._readers)
         self._open[path] = source.name
         imports = []
         for statement in module.statements:

@@ -13,7 +13,7 @@ from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warni
 from attnc.frontend.blocks import keywords
 from attnc.frontend.builtins.registry import BUILTINS, CONSTANTS
 from attnc.frontend.calls import Signature
-from attnc.frontend.modules import Definition, File, defines_a_name, stdlib_homes
+from attnc.frontend.modules import Definition, File, defines_a_name, stdlib_exports
 from attnc.frontend.values import Builtin
 from attnc.options import advice, spelling
 from attnc.syntax import tree
@@ -109,9 +109,9 @@ class _Checker:
             if name in known:
                 self._visit(keywords.field_value(field))
             elif self._has_room():
-                home = next((b for b, fields in keywords.FIELDS.items() if name in fields), None)
+                owner = next((b for b, fields in keywords.FIELDS.items() if name in fields), None)
                 near = did_you_mean(name, known)
-                hint = f"it belongs in `{home}`" if home else near
+                hint = f"it belongs in `{owner}`" if owner else near
                 hint = hint or f"its fields are {', '.join(known)}"
                 message = f"`{block.keyword}` has no field `{name}`"
                 self._errors.append(error(message, field.name.span, hint))
@@ -136,6 +136,8 @@ class _Checker:
                 with self._scope() as bound:
                     self._bind(node.name, bound)
                     self._visit(node.item)
+                    if node.condition:
+                        self._visit(node.condition)
             case tree.Function():
                 self._distinct(parameter.name for parameter in node.parameters)
                 with self._scope() as bound:
@@ -146,12 +148,15 @@ class _Checker:
                     self._visit(node.result)
             case tree.Body():
                 with self._scope() as bound:
-                    for definition in node.definitions:
-                        self._distinct([definition.name])
-                        self._defining.append(definition.name.text)
-                        self._visit(definition.value)
+                    for line in node.lines:
+                        if isinstance(line, tree.Check):
+                            self._visit(line)
+                            continue
+                        self._distinct([line.name])
+                        self._defining.append(line.name.text)
+                        self._visit(line.value)
                         self._defining.pop()
-                        self._bind(definition.name, bound)
+                        self._bind(line.name, bound)
                     self._visit(node.result)
             case _:
                 for child in tree.children(node):
@@ -174,10 +179,10 @@ class _Checker:
             self._visit(call.function)
         function: object = None
         if isinstance(call.function, tree.Name) and not self._locals[name := call.function.text]:
-            homes = self._file.homes(name)
+            files = self._file.resolve(name)
             function = BUILTINS.get(name)
-            if homes:
-                function = getattr(homes[0].definitions[name], "value", None)
+            if files:
+                function = getattr(files[0].definitions[name], "value", None)
             if isinstance(function, Builtin | tree.Function) and self._has_room():
                 try:
                     Signature.of(name, function).bind([a.name for a in call.arguments], call.span)
@@ -192,15 +197,15 @@ class _Checker:
     def _use(self, name: tree.Name, called: bool = False) -> None:
         if self._locals[name.text]:
             return
-        homes = self._file.homes(name.text)
-        if homes == (self._file,):
+        files = self._file.resolve(name.text)
+        if files == (self._file,):
             self._current.setdefault(self._file.definitions[name.text], name)
-        elif len(homes) > 1:
-            message = f"`{name.text}` is defined in both {homes[0].name} and {homes[1].name}"
+        elif len(files) > 1:
+            message = f"`{name.text}` is defined in both {files[0].name} and {files[1].name}"
             self._errors.append(error(message, name.span, "rename one, or drop an import"))
         elif isinstance(name, keywords.PerhapsKeyword) and name.keywords.has(name.text):
             return
-        elif not homes and name.text not in BUILTINS and self._has_room():
+        elif not files and name.text not in BUILTINS and self._has_room():
             self._errors.append(self._unknown(name, called))
 
     def _unknown(self, name: tree.Name, called: bool) -> AttncError:
@@ -220,7 +225,7 @@ class _Checker:
             return f"write `{_FOREIGN[text]}`"
         if any(text in file.definitions for file in self._file.imports):
             return "a name that starts with `_` is private to its file"
-        if module := stdlib_homes().get(text):
+        if module := stdlib_exports().get(text):
             return f"add `import {module}`"
         if keywords.is_keyword(text) and not called:
             return f'outside its own field, a word needs quotes: "{text}"'

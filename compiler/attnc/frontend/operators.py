@@ -58,6 +58,10 @@ _COMPARABLE = (bool, str, Group, Layer | PlainLayer)
 def binary(evaluator: Evaluation, operator: str, left: Given, right: Given, span: Span) -> Value:
     """Every operator but `and` and `or`, and also `min` and `max`."""
     a, b = left.value, right.value
+    if operator in ("in", "not in"):
+        items = LIST.take(right, "what follows `in`")
+        evaluator.spend(len(items) // 4, span)
+        return any(_equal(evaluator, a, item, span) for item in items) == (operator == "in")
     if is_number(a) and is_number(b):
         if operator in _COMPARISONS:
             return _COMPARISONS[operator](a, b)
@@ -107,13 +111,12 @@ def member(owner: Value, name: tree.Name) -> Value:
     members: Mapping[str, Value] = {}
     if isinstance(owner, Record):
         members = owner.members
+    elif isinstance(owner, Group):
+        members = _group_members(owner)
     elif isinstance(owner, Layer):
         members = {
             "index": owner.index,
-            "name": owner.group.name,
-            "heads": owner.group.heads,
-            "kv_heads": owner.group.kv_heads,
-            "head_dim": owner.group.head_dim,
+            **_group_members(owner.group),
             "borrows": owner.lender is not None,
             "attends": True,
         }
@@ -124,6 +127,10 @@ def member(owner: Value, name: tree.Name) -> Value:
         hint = did_you_mean(name.text, members) or listed
         raise error(f"{describe(owner)} has no member `{name.text}`", name.span, hint)
     return members[name.text]
+
+
+def _group_members(group: Group) -> dict[str, Value]:
+    return {name: getattr(group, name) for name in ("name", "heads", "kv_heads", "head_dim")}
 
 
 def checked_number(value: float, span: Span) -> float:

@@ -53,7 +53,7 @@ class _Pairs:
 
 
 @dataclass(frozen=True)
-class Witness:
+class Counterexample:
     q: int
     k: int
     head: int | None
@@ -79,7 +79,7 @@ class MaskFacts:
     """
 
     causal: bool
-    difference: Witness | None
+    difference: Counterexample | None
     reach: int
     fills_reach: bool
     sees_self: bool
@@ -188,10 +188,10 @@ def check_range(expression: m.Expression, capacity: int, span: Span | None) -> N
                 )
 
 
-def _refuse_look_ahead(proved: bool, witness: Witness | None, span: Span | None) -> None:
+def _refuse_look_ahead(proved: bool, example: Counterexample | None, span: Span | None) -> None:
     hint = "join it with `and causal`; a query may look ahead only inside `same_block` or `prefix`"
-    if witness:
-        raise error(f"this mask looks ahead, which no cache can serve: {witness}", span, hint)
+    if example:
+        raise error(f"this mask looks ahead, which no cache can serve: {example}", span, hint)
     if not proved:
         raise error("this mask is too intricate to prove that it never looks ahead", span, hint)
 
@@ -213,7 +213,7 @@ class _Search:
 
     def never(
         self, visible: bool, pairs: _Pairs, cases: list[Together]
-    ) -> tuple[bool, Witness | None]:
+    ) -> tuple[bool, Counterexample | None]:
         """Prove that the mask is never `visible` on those pairs, or find where it first is."""
         self._work = 0
         try:
@@ -258,14 +258,14 @@ class _Search:
             rows[3] = np.minimum(rows[3], rows[0] - reach)
         return reach
 
-    def _first(self, visible: bool, rows: Array, together: Together) -> Witness | None:
+    def _first(self, visible: bool, rows: Array, together: Together) -> Counterexample | None:
         found = None
         while rows.size:
             settled, rows = self._round(visible, rows, together)
             if settled.size:
                 q, head, k, _ = map(int, settled[:, np.argmin(settled[0])])
                 named = head if self._heads > 1 else None
-                found = Witness(q, k, named, any(together.values()), visible)
+                found = Counterexample(q, k, named, any(together.values()), visible)
                 rows = rows[:, rows[0] < q]
         return found
 

@@ -25,6 +25,7 @@ _KINDS: Mapping[type, str] = {
     tree.Parameter: "Parameter - name default",
     tree.Function: "Function - parameters result",
     tree.Definition: "Definition - keyword name value",
+    tree.Check: "Check - condition action",
     tree.Body: "Body - definitions result",
     tree.Within: "Within - prefix body",
     tree.InF32: "InF32 - body",

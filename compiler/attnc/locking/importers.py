@@ -35,6 +35,6 @@ def _is_spec(files: tuple[File, ...]) -> bool:
 
 def _files(path: Path) -> tuple[File, ...]:
     try:
-        return read_files(path)
+        return read_files(path, readers=True)
     except AttncError:  # checking the file itself reports this
         return ()

@@ -72,7 +72,7 @@ def checkpoint_files(checkpoint: Path) -> dict[str, bytes]:
 
 def spec_files(spec: Path) -> dict[str, bytes]:
     """The spec's own imports and, last, the spec, by their names in the model folder."""
-    files = [file for file in read_files(spec) if not file.in_stdlib]
+    files = [file for file in read_files(spec, readers=True) if not file.in_stdlib]
     main = files[-1]
     blocks = (*main.module.blocks("model"), *main.module.blocks("target"))
     places = [field.value for b in blocks for field in b.fields if field.name.text in _PLACES]
@@ -101,12 +101,12 @@ def _texts(file: File, values: list[tree.Node]) -> Iterator[tree.Node]:
     """Every text that the values are made of, through the top-level names that they use."""
     pending, seen = [(file, value) for value in values], set()
     while pending:
-        home, value = pending.pop()
+        scope, value = pending.pop()
         for node in tree.walk(value):
             if isinstance(node, tree.Literal) and isinstance(node.value, str):
                 yield node
             elif isinstance(node, tree.Name):
-                for other in home.homes(node.text):
+                for other in scope.resolve(node.text):
                     if (definition := other.definitions[node.text]) not in seen:
                         seen.add(definition)
                         pending.append((other, definition))

@@ -11,7 +11,7 @@ from lark import Token
 
 from attnc import limits
 from attnc.diagnostics import Span, error
-from attnc.syntax import tree
+from attnc.syntax import mistakes, tree
 
 # The tokens and nodes that a rule matched, punctuation included. A token's value is its span.
 Parts = list[Any]
@@ -29,6 +29,9 @@ class Builder:
 
     def version(self, parts: Parts) -> tree.Node:
         return tree.Version(_span(parts))
+
+    def reader(self, parts: Parts) -> tree.Node:
+        return tree.ReaderLabel(_span(parts))
 
     def import_(self, parts: Parts) -> tree.Node:
         return tree.Import(_span(parts), tuple(str(token) for token in parts[1::2]))
@@ -57,13 +60,22 @@ class Builder:
         return tree.Parameter(_span(parts), _name(parts[0]), parts[2] if parts[1:] else None)
 
     def body(self, parts: Parts) -> tree.Node:
-        return tree.Body(_span(parts), _only(tree.Definition, parts), parts[-2])
+        return tree.Body(_span(parts), tuple(parts[1:-2:2]), parts[-2])
+
+    def check(self, parts: Parts) -> tree.Node:
+        return tree.Check(_span(parts), None, _action(parts[0]))
+
+    def check_if(self, parts: Parts) -> tree.Node:
+        return tree.Check(_span(parts), parts[1], _action(parts[3]))
 
     def choice(self, parts: Parts) -> tree.Node:
         return tree.Choice(_span(parts), parts[1], parts[3], parts[5])
 
     def binary(self, parts: Parts) -> tree.Node:
         return tree.Binary(_span(parts), str(parts[1]), parts[0], parts[2])
+
+    def not_in(self, parts: Parts) -> tree.Node:
+        return tree.Binary(_span(parts), "not in", parts[0], parts[3])
 
     def unary(self, parts: Parts) -> tree.Node:
         return tree.Unary(_span(parts), str(parts[0]), parts[1])
@@ -96,7 +108,8 @@ class Builder:
         return tree.List(_span(parts), _only(tree.Node, parts))
 
     def comprehension(self, parts: Parts) -> tree.Node:
-        return tree.Comprehension(_span(parts), parts[1], _name(parts[3]), parts[5])
+        condition = parts[7] if parts[7:] else None
+        return tree.Comprehension(_span(parts), parts[1], _name(parts[3]), parts[5], condition)
 
     def within(self, parts: Parts) -> tree.Node:
         return tree.Within(_span(parts), parts[1], parts[2])
@@ -116,6 +129,13 @@ def _name(token: Token) -> tree.Name:
 
 def _only(kind: type[_Node], parts: Parts) -> tuple[_Node, ...]:
     return tuple(part for part in parts if isinstance(part, kind))
+
+
+def _action(node: tree.Node) -> tree.Node:
+    """Anything else that stands alone is an expression that was broken in the wrong place."""
+    if isinstance(node, tree.Call | tree.Comprehension | tree.Choice | tree.Body):
+        return node
+    raise mistakes.unused_value(node.span)
 
 
 def _number(text: str, span: Span) -> int | float | str:

@@ -63,9 +63,11 @@ def _pieces(source: Source) -> Iterator[_Piece]:
 
 def _roles(module: tree.Module) -> _Roles:
     roles = _Roles()
+    if module.reader:
+        roles.items.add(module.reader.start)
     for node in tree.walk(module):
         start = node.span.start
-        if isinstance(node, tree.Statement | tree.Field):
+        if isinstance(node, tree.Statement | tree.Field | tree.Check):
             roles.items.add(start)
         elif isinstance(node, tree.Body):
             roles.items.add(node.result.span.start)

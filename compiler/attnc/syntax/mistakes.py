@@ -57,6 +57,14 @@ def needs_parentheses(token: Token) -> AttncError:
     return error(f"`{token}` cannot follow this operator", token.value, hint)
 
 
+def unused_value(span: Span) -> AttncError:
+    hint = (
+        "name it with `let`, since a body's result is its last line; to continue a line, end it "
+        "with the operator"
+    )
+    return error("this value is not used", span, hint)
+
+
 def unexpected(
     token: Token, accepted: Set[str], before: Sequence[Token], brackets: Sequence[Token]
 ) -> AttncError:
@@ -72,9 +80,9 @@ def unexpected(
     begins = last in STATEMENTS or (last.type == "NAME" and token == "=")
     if begins and before[-2:-1] == ["="] and last.value.line > before[-2].value.line:
         return error("expected a value after `=`", before[-2].value)
-    if token.type == "COMPARE" and "AND" in accepted:
+    if token.type in ("COMPARE", "IN") and "AND" in accepted:
         return error("comparisons cannot be chained", token.value, "write `a < b and b < c`")
-    if token == "}" and brackets and brackets[-1] == "{" and "NEWLINE" in accepted:
+    if token == "}" and brackets[-1:] == ["{"] and "NEWLINE" in accepted and "ELSE" not in accepted:
         hint = "end the body with the expression that it gives"
         return error("this body has no result", token.value, hint)
     message = f"expected {_expected(accepted)}, found {_found(token)}"
@@ -95,8 +103,8 @@ def _unclosed(bracket: Token) -> AttncError:
 
 
 def _hint(token: Token, accepted: Set[str], last: Token) -> str | None:
-    if token.type == "NEWLINE" and "RBRACE" in accepted:
-        return "a body ends with its result, and each line before that starts with `let` or `fn`"
+    if token.type == "READER":
+        return "`reader:` stands on a line of its own, once in a file"
     if last == "return":
         return "a body's last expression is its result, without `return`"
     if token == "(" and "EQUAL" in accepted:
@@ -126,6 +134,10 @@ def _expected(accepted: Set[str]) -> str:
     names = ["a name"] if "NAME" in accepted else []
     if "LPAR" in accepted and "DOT" not in accepted:
         names.append("`(`")
+    if "AND" in accepted:  # `in` is then one of many operators
+        accepted = accepted - {"IN"}
+    if "ELSE" in accepted:
+        accepted = accepted - {"NEWLINE"}
     names += [words for kind, words in _PUNCTUATION.items() if kind in accepted]
     return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
@@ -22,10 +22,14 @@ _HEADER = re.compile(r"(?:\s|#[^\n]*+)*+(?:kv[^\S\n]+([^\s#]+))?")
 CONTINUES_A_LINE = {"then", "else", "and", "or", ",", "}"}
 
 
-def parse(source: Source) -> tree.Module:
-    """The file's tree. Raises an `AttncError` with a mistake for each statement that has one."""
+def parse(source: Source, reader: bool = True) -> tree.Module:
+    """The file's tree. Raises an `AttncError` with a mistake for each statement that has one.
+
+    Without `reader`, it ends at `reader:`.
+    """
     _check_format(source)
-    tokens: Sequence[Token] = [token for token in lex(source) if token.type != "COMMENT"]
+    wanted = takewhile(lambda token: reader or not _is_reader_label(token), lex(source))
+    tokens: Sequence[Token] = [token for token in wanted if token.type != "COMMENT"]
     found: list[AttncError] = []
     while tokens and len(found) < limits.MISTAKES:
         try:
@@ -36,28 +40,33 @@ def parse(source: Source) -> tree.Module:
             tokens = _next_statement(tokens, mistake)
     raise_together(found)
     for statement in statements:
+        if isinstance(statement, tree.ReaderLabel) and statement.span.column != 1:
+            raise error("`reader:` must not be indented", statement.span)
         if isinstance(statement, tree.Version):
             raise error("the format's version is given twice", statement.span, "remove this line")
     module = tree.Module(
         Span(source, 0, len(source.text)),
         tuple(s for s in statements if isinstance(s, tree.Statement)),
+        next((s.span for s in statements if isinstance(s, tree.ReaderLabel)), None),
     )
     _check_nesting(module)
     return module
 
 
-def lex(source: Source) -> list[Token]:
+def lex(source: Source) -> Iterator[Token]:
     """All tokens but spaces, ending in a line break. Each token's `value` is its span."""
-    tokens = []
     try:
         for token in _lark().lex(source.text + "\n", dont_ignore=True):
             if token.type != "SPACE":
                 start = token.start_pos or 0
                 token.value = Span(source, start, start + len(token))
-                tokens.append(token)
+                yield token
     except UnexpectedCharacters as problem:
         raise mistakes.stray_character(source, problem.pos_in_stream or 0) from None
-    return tokens
+
+
+def _is_reader_label(token: Token) -> bool:
+    return token.type == "READER" and token.column == 1
 
 
 @cache

@@ -40,6 +40,7 @@ class Comprehension(Node):
     item: Node
     name: Name
     over: Node
+    condition: Node | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,8 +109,16 @@ class Definition(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Check(Node):
+    """A line of a body that gives no value, and may refuse. It runs if its `condition` holds."""
+
+    condition: Node | None
+    action: Node
+
+
+@dataclass(frozen=True, eq=False)
 class Body(Node):
-    definitions: tuple[Definition, ...]
+    lines: tuple[Definition | Check, ...]
     result: Node
 
 
@@ -149,12 +158,23 @@ class Version(Node):
     pass
 
 
+@dataclass(frozen=True, eq=False)
+class ReaderLabel(Node):
+    pass
+
+
 Statement = Import | Definition | Block
 
 
 @dataclass(frozen=True, eq=False)
 class Module(Node):
+    """`reader` is the place of `reader:`, if what follows it was parsed too."""
+
     statements: tuple[Statement, ...]
+    reader: Span | None = None
+
+    def is_for_reader(self, node: Node) -> bool:
+        return self.reader is not None and node.span.start > self.reader.start
 
     @property
     def source(self) -> Source:

@@ -160,6 +160,28 @@ def test_a_keys_name_stays_on_one_line(tmp_path):
     assert len(str(refusal.value).splitlines()) == 3  # the message, its note and its hint
 
 
+@pytest.mark.parametrize("name", [n for n, config in CONFIGS.items() if "text_config" in config])
+def test_the_top_level_may_repeat_the_text_config(name, tmp_path):
+    hidden = CONFIGS[name]["text_config"]["hidden_size"]
+    repeated = changed(name, hidden_size=hidden, keys_to_ignore_at_inference=["past_key_values"])
+    assert drafted(tmp_path, repeated) == drafted(tmp_path, CONFIGS[name])
+
+
+def test_a_top_level_key_that_contradicts_the_text_config_is_refused(tmp_path):
+    with pytest.raises(attnc.AttncError, match="`hidden_size` is 7"):
+        drafted(tmp_path, changed("gemma4", hidden_size=7))
+
+
+def test_a_time_step_limit_beyond_f32_is_no_limit(tmp_path):
+    def spec(*limits):
+        return drafted(tmp_path, {"model_type": "nemotron_h", "time_step_limit": limits}).text
+
+    assert spec(0, 1e308) == spec(0, 10**400) == spec(0.0, float("inf")) != spec(0, 100)
+    for wrong in [(1e308, 1e308), (2, 1), (-1, 1), (0, float("nan")), (0, "inf"), (0,)]:
+        with pytest.raises(attnc.AttncError, match=r"`time_step_limit` is .* 0 to 3\.4e\+38"):
+            spec(*wrong)
+
+
 def test_whole_numbers_may_be_written_as_floats(tmp_path):
     floats = changed("mistral", hidden_size=64.0, sliding_window=8.0, eos_token_id=1.0)
     assert drafted(tmp_path, floats).text == drafted(tmp_path, CONFIGS["mistral"]).text
@@ -188,20 +210,3 @@ def test_any_value_gives_a_spec_or_a_diagnostic(tmp_path_factory, name, data):
         assert not (folder / "model.kv").exists()
     else:
         assert load(spec, {}).model.layers
-
-
-def test_a_template_is_sandboxed_and_its_mistakes_are_located(tmp_path, snapshot):
-    template, messages = tmp_path / "mine.jinja", []
-    for text in [
-        "kv 1\n{{ config._data }}",
-        "kv 1\n{{ config.count.__globals__ }}",
-        '{% include "../llama.kv" %}',
-        "kv 1\n\n{% if %}",
-        "{{ hiden }}",
-        "kv 1\n{{ 1 // 0 }}",
-    ]:
-        template.write_text(text)
-        with pytest.raises(attnc.AttncError) as refusal:
-            drafted(tmp_path, {}, template=template)
-        messages.append(refusal.value.diagnostics[0].message)
-    snapshot("\n".join(messages))

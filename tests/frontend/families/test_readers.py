@@ -113,12 +113,78 @@ def test_a_relative_calls_a_shipped_reader_and_compile_compares_with_it(tmp_path
     assert "layer 0's `rope` differs" in warning.message
 
 
+# As release 3780536 documents a family: no `reader:`, and checks as values.
+STORED = """kv 1
+import std.llama
+import std.config
+
+fn mine(hidden, gain = 1) = llama(100, hidden, 64, eps = gain * 1e-5)
+
+fn init_my_type(config) {
+  let config = config.defaults(num_hidden_layers = 2, num_attention_heads = 4, hidden_size = 32)
+  let _ = [config.skip("style_*"), no_biases(config, ["mlp_bias"])]
+  let _ = if contains(config.counts("odd"), 3) then config.refuse("odd", "not 3") else none
+  let _ = config.choice("norm", record(rms = true), none)
+  let reader = require(true, "never", 1 * config.number("gain"))
+  let in = config.count("hidden_size")
+  record(decoder = mine(in, reader), layers = uniform_layers(config, none))
+}
+"""
+
+
+def test_a_family_file_from_before_the_reader_label_still_reads_configs(tmp_path):
+    def read(out, **config):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "my_type", **config}))
+        return attnc.init(tmp_path, tmp_path / out, family=tmp_path / "family.kv").read_text()
+
+    (tmp_path / "family.kv").write_text(STORED)
+    assert "mine(hidden = 32, gain = 3)" in read("a.kv", gain=3, odd=[1], style_a=1, norm="rms")
+    assert attnc.fmt(tmp_path / "family.kv", check=True) == []
+    with pytest.raises(attnc.AttncError, match="not 3"):
+        read("b.kv", gain=3, odd=[3])
+    with pytest.raises(attnc.AttncError, match="`gain` is missing"):
+        read("c.kv", odd=[])
+
+
+@pytest.mark.parametrize(
+    ("check", "config", "refusal"),
+    [
+        ('config.expect("a", 1, "only 1")', {"a": 1}, None),
+        ('config.expect("a", 1, "only 1")', {"a": 2}, "`a` is 2: only 1"),
+        ('if config.count("a") in [1, 2] then config.refuse("a", "no")', {"a": 3}, None),
+        ('if config.count("a") in [1, 2] then config.refuse("a", "no")', {"a": 2}, "`a` is 2: no"),
+        ('[config.expect(key, 0, "no") for key in ["a", "b"]]', {"b": 1}, "`b` is 1: no"),
+        ('config.allow("a", ["x", "y"])', {"a": "y"}, None),
+        ('config.allow("a", ["x", "y"])', {"a": "z"}, '`a` names "z"'),
+        ('let a = mine(32, required(config.number("a")))', {}, "`a` is missing"),
+        ('let a = mine(32, config.without_nulls().number("a"))', {"a": None}, None),
+        ('config.count("a")', {"a": 1}, "this value is not used"),
+    ],
+)
+def test_a_check_is_a_line_of_its_own(check, config, refusal, tmp_path):
+    body = f"{{\n  {check}\n  {model()}\n}}"
+    if refusal:
+        with pytest.raises(attnc.AttncError, match=refusal):
+            spec_from(tmp_path, body, config)
+    else:
+        assert "left out" not in spec_from(tmp_path, body, config)
+
+
+def test_a_spec_sees_nothing_that_follows_the_reader_label(tmp_path):
+    head = HEAD.replace("import std.config\n", "") + "reader:\nimport std.config\nlet later = 32\n"
+    text = spec_from(tmp_path, model("mine(later)"), head=head)
+    assert "std/config.kv" not in [file.name for file in read_files(tmp_path / "model.kv")]
+    (tmp_path / "model.kv").write_text(text.replace("hidden = 32", "hidden = later"))
+    with pytest.raises(attnc.AttncError, match="unknown name `later`"):
+        attnc.explain(tmp_path / "model.kv")
+
+
 def test_a_spec_parses_no_reader():
     files = read_files(SPECS / "gemma4.kv")
     assert not [name for file in files for name in file.definitions if name.startswith("init_")]
     assert "std/config.kv" not in [file.name for file in files]
     for path in set(stdlib_families().values()):
-        assert "fn init_" not in path.read_text().split("\nimport std.config\n")[0], path.name
+        assert "fn init_" not in path.read_text().split("\nreader:\n")[0], path.name
 
 
 def test_each_model_type_has_one_reader():

@@ -191,7 +191,7 @@ def size(call: Call) -> Value:
     return min(n, small) if call.evaluator.shrink else n
 
 
-@_LIBRARY.function("condition", "message", "value")
+@_LIBRARY.function("condition", "message", value=None)
 def require(call: Call) -> Value:
     if not call.get("condition", FLAG):
         raise error(call.get("message", TEXT), call.at("condition"))

@@ -14,10 +14,12 @@ from typing import Any, NoReturn
 
 from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, error, warning
+from attnc.frontend.kinds import LARGEST_F32
 
 UNSET: Any = object()
+_TEXT = "text_config"
 _LONGEST_QUOTE = 60
-_INFINITE = (math.inf, {"__float__": "Infinity"})  # transformers 5 writes the second
+_INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it
 
 
 def quote(value: object) -> str:
@@ -60,6 +62,13 @@ class Reading:
             elif name in self.ignore or path not in self.read:
                 yield name, value
 
+    def skip_repeats(self) -> None:
+        """Training tools copy keys of `text_config` to the top level, where nothing reads them."""
+        text = self.data.get(_TEXT) if (_TEXT,) in self.opened else None
+        for key, value in (text or {}).items():
+            if self.data.get(key, UNSET) == value:
+                self.read.add((key,))
+
     def unread_sections(self) -> Iterator[Config]:
         """What is left of the top level, and of each `..._config` section that was opened."""
         nested = [(key,) for key in self.data if key.endswith("_config") and (key,) in self.opened]
@@ -86,11 +95,6 @@ class Config:
     def __repr__(self) -> str:
         return "config"
 
-    def origin(self) -> dict[str, str]:
-        """The `model` block's fields that point at the checkpoint, as code."""
-        fields = self._reading.origin
-        return {name: json.dumps(text, ensure_ascii=False) for name, text in fields.items() if text}
-
     def top(self) -> Config:
         """The file's top level."""
         return Config(self._reading.data, self._reading)
@@ -101,11 +105,18 @@ class Config:
         filled._data = {**defaults, **self._data}
         return filled
 
+    def without_nulls(self) -> Config:
+        """The same, for keys where a null means what absence does."""
+        for key in self._data:
+            if not self.has(key):
+                self._take(key)
+        return Config({k: v for k, v in self._data.items() if self.has(k)}, self._reading, self._at)
+
     def stop_tokens(self) -> list[int]:
         """Those of the top level, and of the section for the text decoder if that was read."""
         found = self.tokens("eos_token_id")
-        if ("text_config",) in self._reading.opened:
-            found += self.section("text_config").tokens("eos_token_id")
+        if (_TEXT,) in self._reading.opened:
+            found += self.section(_TEXT).tokens("eos_token_id")
         return found
 
     def lacking(self, key: str) -> AttncError:
@@ -161,13 +172,14 @@ class Config:
         return [int(v) for v in values]
 
     def bounds(self, key: str) -> list[float | None]:
-        """A lower and an upper limit. One that is absent or infinite is None."""
+        """A lower and an upper limit. One that is absent, or that no f32 exceeds, is None."""
         values = self._take(key) or [None, None]
         if isinstance(values, list) and len(values) == 2:
-            found = [None if value in _INFINITE else value for value in values]
-            if all(value is None or _is_number(value) for value in found):
-                return found
-        raise self._wrong(key, "a list of two numbers")
+            low, high = values[0], None if _is_unbounded(values[1]) else values[1]
+            ordered = [n for n in (0, low, high) if n is not None]
+            if all(map(_is_f32, ordered)) and ordered == sorted(ordered):
+                return [None if n is None else float(n) for n in (low, high)]
+        raise self._wrong(key, f"two numbers from 0 to {LARGEST_F32:g}, the lower one first")
 
     def tokens(self, key: str) -> list[int]:
         """One token id, a list of them, or nothing, as a list."""
@@ -268,6 +280,14 @@ class Config:
             f"`{self._name(key)}` names {quote(word)}, which this family does not implement",
             notes=[f"it implements {', '.join(meanings)}"],
         )
+
+
+def _is_unbounded(value: Any) -> bool:
+    return value == _INFINITY or (type(value) in (int, float) and value >= LARGEST_F32)
+
+
+def _is_f32(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < LARGEST_F32
 
 
 def _is_index(value: Any) -> bool:

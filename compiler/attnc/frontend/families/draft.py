@@ -49,7 +49,6 @@ def draft(
     weights: str,
     revision: str | None = None,
     *,
-    template: Path | None = None,
     family: Path | None = None,
     folder: Path = Path(),
     ignore: Iterable[str] = (),
@@ -63,21 +62,13 @@ def draft(
     reading = Reading(data, weights, revision, frozenset(ignore), adapter or {})
     config = Config(data, reading)
     with _while_reading(file):
-        if template:
-            from attnc.frontend.families.templates import render
-
-            reader = Reader(family_files(None))
-            source = render(template, config, reader)
-        else:
-            reader = Reader(family_files(family or _stdlib_family(data)))
-            found = reader.describe(_function(data, reader.files[-1]), config)
-            fields = {
-                name: Given(value, found.model.span) for name, value in reading.origin.items()
-            }
-            source = reader.writer.spec(
-                found.title, {**fields, **found.fields}, lambda home: _module(home, folder)
-            )
-            source += f"\n\n{text.TARGET}"
+        reader = Reader(family_files(family or _stdlib_family(data)))
+        found = reader.describe(_function(data, reader.files[-1]), config)
+        fields = {name: Given(value, found.model.span) for name, value in reading.origin.items()}
+        source = reader.writer.spec(
+            found.title, {**fields, **found.fields}, lambda imported: _module(imported, folder)
+        )
+        source += f"\n\n{text.TARGET}"
         left = _left_over(reader, reading)
         if absent := min(reading.ignore - left.keys(), default=None):
             raise error(f"there is no key `{absent}` to ignore", hint=did_you_mean(absent, left))
@@ -145,8 +136,8 @@ def _stdlib_family(data: Mapping[str, Any]) -> Path:
 def _imported_family(data: Mapping[str, Any], spec: Source) -> Path | None:
     if not re.search(r"^\s*import\s+(?!std\b)", spec.text, re.MULTILINE):
         return None
-    homes = read_files(Path(spec.name))[-1].homes(PREFIX + _model_type(data))
-    return Path(homes[0].name) if homes else None
+    files = read_files(Path(spec.name), readers=True)[-1].resolve(PREFIX + _model_type(data))
+    return Path(files[0].name) if files else None
 
 
 def _function(data: Mapping[str, Any], family: File) -> str:
@@ -180,6 +171,7 @@ def _module(file: File, folder: Path) -> str:
 
 def _left_over(reader: Reader, reading: Reading) -> dict[str, Any]:
     """The keys that are ignored, or that neither the family nor `std.config` knows."""
+    reading.skip_repeats()
     for section in reading.unread_sections():
         reader.common("_screen", section)
     return dict(reading.unread(reading.data))

@@ -17,6 +17,7 @@ _PAIRS = list_of(
     'a record, or a list of ["word", meaning] pairs',
     kind("a pair", lambda v: isinstance(v, tuple) and len(v) == 2 and isinstance(v[0], str)),
 )
+_WORDS = list_of("a list of texts", TEXT)
 _PATTERNS = list_of("a text or a list of texts", TEXT)
 
 
@@ -109,6 +110,10 @@ def config_value(config: Config, extra: Mapping[str, Builtin]) -> Record:
     def top(call: Call) -> Value:
         return config_value(config.top(), extra)
 
+    @method()
+    def without_nulls(call: Call) -> Value:
+        return config_value(config.without_nulls(), extra)
+
     @method("patterns")
     def skip(call: Call) -> None:
         value = call.given["patterns"].value
@@ -117,6 +122,10 @@ def config_value(config: Config, extra: Mapping[str, Builtin]) -> Record:
     @method("key", "value", "why")
     def expect(call: Call) -> None:
         config.expect(key(call), _json(call, call.given["value"]), call.get("why", TEXT))
+
+    @method("key", "words")
+    def allow(call: Call) -> None:
+        config.choice(key(call), dict.fromkeys(call.get("words", _WORDS)), None)
 
     @method("key", "why")
     def refuse(call: Call) -> None:

@@ -19,7 +19,7 @@ from attnc.frontend.families.config import Config
 from attnc.frontend.families.methods import Absent, config_value
 from attnc.frontend.families.writer import Writer
 from attnc.frontend.kinds import FUNCTION, TEXT, Given, instance, kind, optional
-from attnc.frontend.modules import CONFIG_MODULE, File, for_specs, read_files, stdlib_modules
+from attnc.frontend.modules import CONFIG_MODULE, File, read_files, stdlib_modules
 from attnc.frontend.names import check_names
 from attnc.frontend.values import Builtin, Closure, Context, Function, Record, Scope, Value
 from attnc.ir.model import Model
@@ -43,11 +43,10 @@ def stdlib_families() -> Mapping[str, Path]:
     }
 
 
-def family_files(path: Path | None) -> tuple[File, ...]:
-    """A family's file, last, after all that it imports. With no path it is `std.config` alone."""
-    stdlib = stdlib_modules()
-    path = path or stdlib[CONFIG_MODULE]
-    files = _stdlib_files(path) if path in stdlib.values() else read_files(path)
+def family_files(path: Path) -> tuple[File, ...]:
+    """A family's file, last, after all that it imports."""
+    shipped = path in stdlib_modules().values()
+    files = _stdlib_files(path) if shipped else read_files(path, readers=True)
     if not any(map(_is_config_module, files)):
         raise error(f"`{path}` reads no config", hint=f"it needs `import {CONFIG_MODULE}`")
     return files
@@ -55,7 +54,7 @@ def family_files(path: Path | None) -> tuple[File, ...]:
 
 @cache
 def _stdlib_files(path: Path) -> tuple[File, ...]:
-    return read_files(path, in_stdlib=True)
+    return read_files(path, in_stdlib=True, readers=True)
 
 
 def _is_config_module(file: File) -> bool:
@@ -86,9 +85,6 @@ class Reader(Definitions):
         self._methods["define"] = Builtin(
             "define", ("name", "value", "comment"), {"comment": None}, self._let
         )
-        # A spec sees only the part of a stdlib file that comes before its readers.
-        self._ends = {f: len(for_specs(f.module.source).text) for f in files if f.in_stdlib}
-        self._ends[self._common] = 0
         self._aim(self)
 
     def describe(self, function: str, config: Config) -> Description:
@@ -108,9 +104,9 @@ class Reader(Definitions):
         fields["stop_tokens"] = Given(tuple(dict.fromkeys(stops)) or None, name.span)
         return Description(title, fields, model)
 
-    def common(self, function: str, config: Config, *arguments: Value) -> Given:
+    def common(self, function: str, config: Config) -> Given:
         """Call a function of `std.config`."""
-        return self._run_top_level(self._common, function, config, *arguments)
+        return self._run_top_level(self._common, function, config)
 
     def given(self, node: tree.Node, scope: Scope) -> Given:
         parent, siblings = self._frames[-1]
@@ -133,8 +129,8 @@ class Reader(Definitions):
             value = super().top_level(file, name)
         finally:
             self._frames.pop()
-        start = file.definitions[name.text].span.start
-        if not name.text.startswith("_") and start < self._ends.get(file, start + 1):
+        hidden = file is self._common or file.module.is_for_reader(file.definitions[name.text])
+        if not (hidden or name.text.startswith("_")):
             self.writer.name(value, name.text, file)
         return value
 
@@ -190,10 +186,10 @@ class Reader(Definitions):
             or span.source.text[span.start : span.end] in ("true", "false")
         }
 
-    def _run_top_level(self, file: File, name: str, config: Config, *arguments: Value) -> Given:
+    def _run_top_level(self, file: File, name: str, config: Config) -> Given:
         at = file.definitions[name].name
         function = FUNCTION.take(Given(self.top_level(file, at), at.span), f"`{name}`")
-        value = self.apply(function, [config_value(config, self._methods), *arguments], at.span)
+        value = self.apply(function, [config_value(config, self._methods)], at.span)
         if isinstance(value, Absent):
             raise value.refusal
         return Given(value, at.span)

@@ -28,17 +28,6 @@ def literal(value: object) -> str:
     return str(value)
 
 
-def call(function: str, /, *arguments: object, **named: object) -> str:
-    """A call, without the named arguments that are `none`."""
-    given = (f"{name} = {literal(value)}" for name, value in named.items() if value is not None)
-    return f"{function}({', '.join([*map(literal, arguments), *given])})"
-
-
-def unless(value: object, default: object) -> object:
-    """`none` in place of a value that goes without saying."""
-    return None if value == default else value
-
-
 def pattern(groups: Sequence[str]) -> str:
     """A short expression for a list of layers."""
     count = len(groups)

@@ -56,9 +56,9 @@ class Writer:
     def knows(self, value: Value) -> bool:
         return id(value) in self._known
 
-    def name(self, value: Value, name: str, home: File | None) -> None:
+    def name(self, value: Value, name: str, file: File | None) -> None:
         if not _is_plain(value):
-            self._learn(value, Code(name, frozenset({(name, home)})))
+            self._learn(value, Code(name, frozenset({(name, file)})))
 
     def call(self, value: Value, function: Value, arguments: Mapping[str | None, Value]) -> None:
         """The argument whose name is None goes by position."""
@@ -100,9 +100,6 @@ class Writer:
         lines, uses = self._fields(fields)
         self._state(value, Statement(name, "\n".join([f"{keyword} {name} {{", *lines, "}"]), uses))
 
-    def expression(self, name: str, given: Given) -> str:
-        return self._required(name, given).source
-
     def spec(self, title: str, fields: Mapping[str, Given], module: Callable[[File], str]) -> str:
         """All but the target. `module` gives the name by which a file is imported."""
         lines, uses = self._fields(fields)
@@ -112,7 +109,7 @@ class Writer:
                 statements.insert(0, statement)
                 uses |= statement.uses
         names = sorted((use for use in uses if isinstance(use, tuple)), key=lambda use: use[0])
-        imports = {home for _, home in names if home}
+        imports = {file for _, file in names if file}
         _check_meanings(names, [statement.name for statement in statements], imports)
         head = [*(f"# {line}" for line in title.splitlines()), "kv 1"]
         paragraphs = [[*head, *sorted(f"import {module(file)}" for file in imports)]]
@@ -195,8 +192,8 @@ def _check_meanings(
     names: Sequence[tuple[str, File | None]], own: Sequence[str], imports: set[File]
 ) -> None:
     """Each name must mean in the spec what it meant to the reader."""
-    for name, home in names:
-        others = [f for f in imports if f is not home and name in f.definitions and not f.in_stdlib]
+    for name, file in names:
+        others = [f for f in imports if f is not file and name in f.definitions and not f.in_stdlib]
         if name in own or others:
             where = others[0].name if others else "a group or `let`"
             raise error(
