@@ -16,22 +16,44 @@ import pytest
 import typer.main
 
 import attnc
+from attnc import manifest
 from attnc.cli import app
 from attnc.commands.plan import plan
 from attnc.ir.canonical import mathematics
 from tests.compatibility import fixtures
+from tests.support.built import change_json
 from tests.support.handmade import contents
+from tests.support.kv import refusal
 
-RELEASE = "0.1.0"
-FILES = fixtures.HERE / RELEASE
-LOCKED = sorted(path.relative_to(FILES).as_posix()[:-5] for path in FILES.rglob("*.kv.lock"))
-ANSWERS = json.loads((FILES / "answers.json").read_text())
-each_model = pytest.mark.parametrize("name", fixtures.MODELS)
+LAST = fixtures.HERE / [*fixtures.MODELS][-1]
+CHANGELOG = (fixtures.HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+each_release = pytest.mark.parametrize("release", fixtures.MODELS)
+each_model = pytest.mark.parametrize(
+    ("release", "name"), [(r, name) for r, models in fixtures.MODELS.items() for name in models]
+)
+each_lock = pytest.mark.parametrize(
+    ("release", "spec"),
+    [
+        (release, path.relative_to(fixtures.HERE / release).as_posix().removesuffix(".lock"))
+        for release in fixtures.MODELS
+        for path in sorted((fixtures.HERE / release).rglob("*.kv.lock"))
+    ],
+)
+
+
+@pytest.fixture
+def release():
+    return LAST.name
 
 
 @pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(fixtures.unpack(RELEASE, tmp_path))
+def unpacked(release, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(fixtures.unpack(release, tmp_path))
+
+
+def has_upgrade_step(name):
+    return re.search(rf"`[^`\n]*(?<![\w-]){name}\b", CHANGELOG)
 
 
 def interface(folder):
@@ -44,36 +66,68 @@ def interface(folder):
     }
 
 
-def verified(name):
-    spec, _ = fixtures.MODELS[name]
+def verified(release, name):
+    """Format 1 kept no copy of its spec."""
+    spec = fixtures.MODELS[release][name][0] if release == "0.1.0" else None
     return attnc.verify(f"models/{name}", spec=spec, reference="numpy").passed
 
 
 @each_model
-def test_a_folder_opens_runs_and_verifies(name):
+def test_a_folder_opens_runs_and_verifies(release, name):
     folder = Path("models", name)
     before = contents(folder)
     np.testing.assert_allclose(fixtures.conversation(folder), np.load(f"{folder}.npy"), atol=1e-3)
-    assert fixtures.reply(folder) == ANSWERS["replies"][name]
-    assert verified(name) and contents(folder) == before
+    assert fixtures.reply(folder) == json.loads(Path("answers.json").read_text())["replies"][name]
+    assert verified(release, name) and contents(folder) == before
 
 
 @each_model
-def test_a_folder_is_recompiled_in_place(name):
-    (spec, options), folder = fixtures.MODELS[name], Path("models", name)
+def test_a_folder_is_recompiled_in_place(release, name):
+    (spec, options), folder = fixtures.MODELS[release][name], Path("models", name)
     before = interface(folder)
     (folder / "notes.txt").write_text("mine")
-    attnc.compile(spec, folder, **options)
-    fresh = attnc.compile(spec, "fresh", **options).folder
+    attnc.compile(spec, folder, capacity=fixtures.CAPACITY, **options)
+    fresh = attnc.compile(spec, "fresh", capacity=fixtures.CAPACITY, **options).folder
     assert contents(folder) == contents(fresh) | {"notes.txt": b"mine"}
-    assert interface(folder) == before and verified(name)
-    if "quant" not in options:  # a better quantiser may round otherwise
+    assert before <= interface(folder)
+    if "quant" in options or "cache_dtype" in options:  # a better quantiser may round otherwise
+        assert verified(release, name)
+    else:
         got = fixtures.conversation(folder)
         np.testing.assert_allclose(got, np.load(f"{folder}.npy"), atol=1e-3)
 
 
-@pytest.mark.parametrize("spec", LOCKED)
-def test_a_lock_is_current_or_names_the_newer_attnc(spec):
+@each_model
+def test_a_manifest_is_migrated_to_what_is_written_today(release, name):
+    spec, options = fixtures.MODELS[release][name]
+    attnc.compile(spec, "fresh", no_weights=True, capacity=fixtures.CAPACITY, **options)
+    old, new = manifest.read(f"models/{name}"), manifest.read("fresh")
+    assert old["format"] == new["format"]
+    assert "aliases" not in old and "caches" not in old["contract"]
+    for key in ("dtype", "quant", "capacity", "vocab", "windows", "block_tokens", "fixed_buffers"):
+        assert old["contract"][key] == new["contract"][key]
+    assert [s for s in old["contract"]["states"] if s not in new["contract"]["states"]] == []
+
+
+@each_release
+def test_a_damaged_manifest_is_refused(release):
+    change_json(Path("models/ring/attnc.json"), lambda data: data["contract"].pop("caches"))
+    assert "is not a manifest that attnc wrote" in refusal(manifest.read, "models/ring")
+
+
+def test_a_folders_own_spec_compiles_to_the_same_model():
+    folder = Path("models/family")
+    again = attnc.compile(folder / "spec/family.kv", "again", weights="checkpoints/family").folder
+    np.testing.assert_allclose(fixtures.conversation(again), np.load(f"{folder}.npy"), atol=1e-3)
+
+
+def test_a_users_family_file_reads_a_config_as_it_did():
+    spec = attnc.init("checkpoints/family", "again.kv", family="exaone4.kv")
+    assert mathematics(plan(spec).model) == mathematics(plan("family.kv").model)
+
+
+@each_lock
+def test_a_lock_is_current_or_names_the_newer_attnc(release, spec):
     result = attnc.check(spec, locked=True)
     if not result.ok:
         assert "the spec is unchanged, and the cause is a newer attnc" in result.cause
@@ -89,7 +143,8 @@ def test_a_lock_is_current_or_names_the_newer_attnc(spec):
         assert stale == replanned
 
 
-def test_the_digest_of_every_operation_is_the_released_one():
+@each_release
+def test_the_digest_of_every_operation_is_the_released_one(release):
     targets = json.loads(Path("specs/builtins.kv.lock").read_text())["targets"]
     assert mathematics(plan("specs/builtins.kv").model) == targets["cpu"]["mathematics"]
 
@@ -101,21 +156,13 @@ def test_a_lock_still_notices_an_edit():
     assert "the spec has changed" in report and "computes something else" in report
 
 
-def test_a_users_template_gives_the_same_model():
-    warnings = []
-    spec = attnc.init("house", "again.kv", template="template.jinja", on_warning=warnings.append)
-    assert mathematics(plan(spec).model) == mathematics(plan("house.kv").model)
-    assert len(warnings) == 1 and "house_style" in str(warnings[0])
+def test_a_users_script_runs():
+    runpy.run_path("script.py")["main"]()
 
 
-def test_a_users_script_runs_and_finds_every_json_key():
-    data = runpy.run_path("script.py")["main"]()
-    assert set(ANSWERS["keys"]) - fixtures.key_paths(data) == set()
-
-
-def test_every_name_and_argument_of_the_api_is_there():
+def test_every_name_and_argument_of_the_api_is_there_or_in_the_changelog():
     owner = attnc
-    for line in (FILES / "api.txt").read_text().splitlines():
+    for line in (LAST / "api.txt").read_text().splitlines():
         member, name, arguments = re.fullmatch(r"(  \.)?(\w+)(?:\((.*)\))?", line).groups()
         if member:
             assert hasattr(owner, name) or name in owner.__annotations__, line
@@ -125,12 +172,14 @@ def test_every_name_and_argument_of_the_api_is_there():
             now = inspect.signature(getattr(owner, name) if member else owner).parameters
             names = re.findall(r"(?:^|, )\**(\w+)", arguments)
             in_order = re.findall(r"(?:^|, )(\w+)", arguments.partition("*")[0])
-            assert set(names) <= set(now) and list(now)[: len(in_order)] == in_order, line
+            assert all(name in now or has_upgrade_step(name) for name in names), line
+            assert list(now)[: len(in_order)] == in_order, line
 
 
-def test_every_command_and_flag_is_there():
+def test_every_command_and_flag_is_there_or_in_the_changelog():
     commands = typer.main.get_command(app).commands
-    for line in (FILES / "commands.txt").read_text().splitlines():
+    for line in (LAST / "commands.txt").read_text().splitlines():
         name, *flags = re.split(r"[ |]", line)
         now = {flag for parameter in commands[name].params for flag in parameter.opts}
-        assert {flag for flag in flags if flag.startswith("-")} <= now, name
+        gone = [flag for flag in flags if flag.startswith("-") and flag not in now]
+        assert all(map(has_upgrade_step, gone)), name

@@ -1,4 +1,4 @@
-"""A user's script, written against this release's public API. It runs in a copy of its folder."""
+"""A user's script, written against this release's docs. It runs in a copy of its folder."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,11 @@ import numpy as np
 import attnc
 
 
-def main() -> dict[str, object]:
-    """Returns the JSON data that the script was given on its way."""
+def main() -> None:
     spec = attnc.init("checkpoints/windowed", "mine.kv", on_warning=print)
     assert isinstance(spec, Path) and not attnc.fmt(spec, check=True)
 
-    options: attnc.Options = {"capacity": "64", "ort": "1.32", "without": ["query_tiles"]}
+    options: attnc.Options = {"capacity": "64", "ort": "1.32"}
     explanation = attnc.explain(spec, **options)
     assert explanation.data["capacity"] == 64 and explanation.data["groups"][0]["slots"] == 8
     try:
@@ -47,9 +46,15 @@ def main() -> dict[str, object]:
     assert verification.passed and verification.outcomes
     assert attnc.profile(compiled.folder, length=8, tokens=2, threads=1).operators
     assert attnc.skip_list(provider="cuda", ort="1.28")
+    assert verification.as_data()["passed"]
 
-    return {
-        "explain": explanation.data,
-        "verify": verification.as_data(),
-        "manifest": json.loads(Path("mine/attnc.json").read_text()),
-    }
+    described = json.loads(Path("mine/attnc.json").read_text())
+    assert {"format", "requires", "tokens", "weights", "limits", "files", "plan"} <= set(described)
+    for state in described["contract"]["states"]:
+        assert driver.caches[state["name"]].shape()[1] == state["shape"][0]
+
+    chat = attnc.Chat(compiled.folder)
+    assert "".join(chat.send("Hello", max_tokens=4))
+    assert attnc.explain(spec, step=16, provider="cuda", **options).data["memory"]["peak"] > 0
+    scales = attnc.calibrate(spec, tokens=256, **options)
+    assert attnc.compile(spec, "small", cache_dtype="int8", scales=scales, **options).written
