@@ -51,7 +51,8 @@ config.skip( "a" )
 [g(key)for key in keys if key not  in[1]]
 if a in b
 then refuse()
-1}"""
+1
+}"""
 
 TIDY = """\
 # A comment stays.
