@@ -49,6 +49,15 @@ def test_it_prints_features_workarounds_abilities_and_bytes(spec, capsys):
         assert f"  {line}\n" in out
 
 
+def test_operator_counts_are_given_on_request(spec, capsys):
+    brief, full = (
+        command(capsys, "bump", spec.spec, "--ort", "1.28", *flag)[1]
+        for flag in ([], ["--verbose"])
+    )
+    assert "onnx.nodes" in brief and "onnx.operators" not in brief and "--verbose" in brief
+    assert "onnx.operators" in full and "--verbose" not in full
+
+
 def test_a_pin_that_changes_nothing_says_so(handmade):
     assert "already has that pin" in str(attnc.bump(handmade.spec, ort="1.32"))
     assert "the plan stays as it is" in str(attnc.bump(handmade.spec, ort="1.31"))

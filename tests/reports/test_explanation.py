@@ -18,6 +18,18 @@ def test_the_decisions_come_first_and_the_switches_on_request():
     assert "on  folded_heads" in full and "not internal" in full
 
 
+def test_it_opens_with_the_other_targets():
+    second = str(attnc.explain(GEMMA, target="cuda")).splitlines()[1]
+    assert second.startswith("  other targets, for `--target`: cpu, ") and " cuda," not in second
+
+
+def test_it_leaves_out_what_any_model_has():
+    plain, unusual = (attnc.explain(spec) for spec in (SPECS / "smollm2.kv", GEMMA))
+    assert "mask of" not in str(plain) and "known limits" not in str(plain)
+    assert "mask of local" in str(unusual) and "mask of global" not in str(unusual)
+    assert plain.data["limits"] and "A block's tokens" in str(unusual)
+
+
 @pytest.mark.parametrize("options", [{}, {"target": "cuda"}, {"target": "cuda", "form": "gqa"}])
 def test_a_causal_window_is_not_said_to_be_something_else(options):
     text = str(attnc.explain(SPECS / "mistral.kv", verbose=True, **options))

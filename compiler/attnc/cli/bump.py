@@ -20,6 +20,9 @@ def bump(
     write: Annotated[
         bool, typer.Option("--write", help="Edit the pin in the spec, and write its lock.")
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Add the count of each operator that changes.")
+    ] = False,
 ) -> None:
     """Show what a new ONNX Runtime pin changes: features, forms, kernels, nodes, workarounds.
 
@@ -30,6 +33,6 @@ def bump(
     from attnc.commands.lock import bump
 
     chosen: Options = {**options, "ort": ort, "target": target}
-    result = bump(spec, write=write, **chosen)
+    result = bump(spec, write=write, verbose=verbose, **chosen)
     show(result.warnings)
     print(result)

@@ -22,7 +22,7 @@ def explain(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Show the plan: forms, kernels, memory, what will not work, and a picture of each mask.
+    """Show the plan: forms, kernels, memory, what will not work, and pictures of unusual masks.
 
     Example: attnc explain model.kv --target cuda --capacity 32k --step 8k
     """

@@ -14,7 +14,7 @@ from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, war
 from attnc.frontend.modules import read_files
 from attnc.ir import canonical
 from attnc.locking import lockfile
-from attnc.locking.changes import Change, compare, describe
+from attnc.locking.changes import Change, compare, counts_an_operator, describe
 from attnc.locking.digests import wording
 from attnc.locking.older import as_known_to
 from attnc.locking.pins import with_pin
@@ -54,9 +54,13 @@ class Bumped:
     changes: tuple[Change, ...]
     written: tuple[Path, ...]
     warnings: tuple[Diagnostic, ...]
+    _verbose: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
-        lines = describe(self.changes) or [f"{self.spec} already has that pin"]
+        shown = [c for c in self.changes if self._verbose or not counts_an_operator(c)]
+        lines = describe(shown) if self.changes else [f"{self.spec} already has that pin"]
+        if len(shown) < len(self.changes):
+            lines.append("`--verbose` adds the count of each operator that changes")
         if self.changes and all(change.path in (("ort",), ("genai",)) for change in self.changes):
             lines.append("the plan stays as it is")
         return "\n".join([*lines, *(f"wrote {path}" for path in self.written)])
@@ -96,10 +100,13 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
     return Checked(path, tuple(records), changes, cause, warnings, edited)
 
 
-def bump(spec: StrPath, *, write: bool = False, **options: Unpack[Options]) -> Bumped:
+def bump(
+    spec: StrPath, *, write: bool = False, verbose: bool = False, **options: Unpack[Options]
+) -> Bumped:
     """What pinning every target, or the one named, to the release `ort` would change.
 
     With `write`, edit the pins in place and write the lock. If either fails, nothing is changed.
+    `verbose` adds operator counts to the text.
     """
     path = Path(spec)
     check_names(options)
@@ -111,7 +118,9 @@ def bump(spec: StrPath, *, write: bool = False, **options: Unpack[Options]) -> B
     before, _ = _records(path, unpinned)
     after, warnings = _records(path, options)
     written = _write_pin(path, after) if write else ()
-    return Bumped(path, compare(before, after), written, (*warnings, *_lowered(before, after)))
+    return Bumped(
+        path, compare(before, after), written, (*warnings, *_lowered(before, after)), verbose
+    )
 
 
 def _lowered(before: Mapping[str, Record], after: Mapping[str, Record]) -> Iterator[Diagnostic]:

@@ -28,6 +28,10 @@ def compare(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[Change
     return tuple(Change(path[0], path[1:], a, b) for path, a, b in _differences((), before, after))
 
 
+def counts_an_operator(change: Change) -> bool:
+    return change.path[:1] == ("graphs",) and len(change.path) == 4
+
+
 def describe(changes: Sequence[Change], *, edited: bool = True) -> list[str]:
     """Unless the spec was `edited`, a new digest shows only that attnc has changed."""
     lines = []
@@ -54,7 +58,7 @@ def _differences(
 
 def _heading(change: Change) -> tuple[bool, tuple[str, ...]]:
     """Operator counts share one line."""
-    counts = change.path[:1] == ("graphs",) and len(change.path) == 4
+    counts = counts_an_operator(change)
     return counts, change.path[:-1] if counts else change.path
 
 

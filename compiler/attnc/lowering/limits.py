@@ -13,6 +13,10 @@ from attnc.options import Need
 from attnc.planning.request import Request
 
 
+class Usual(str):
+    """A limit that comes with the graph's interface, and so says nothing of one model."""
+
+
 def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str | None]:
     grows = any(planned.update == "append" for planned in groups)
     capture = None
@@ -45,19 +49,21 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
     fixed = all(planned.update != "append" for planned in groups)
     genai = request.io == "genai"
     if fixed:
-        yield "Caches must start finite (zeroed), with each output bound to its input's buffer."
+        yield Usual(
+            "Caches must start finite (zeroed), with each output bound to its input's buffer."
+        )
     if genai:
         closed = "right" if request.needs("engine") else "an error"
-        yield (
+        yield Usual(
             "The step is the last columns of attention_mask, and earlier padding stays where it "
             f"was. A mask whose gaps were closed up is {closed} only in a step of one token."
         )
     if fixed and genai:
-        yield (
+        yield Usual(
             "In any step but the first, the longest row must fill the step: columns of zeros at "
             "the end of attention_mask are taken for unused capacity."
         )
-        yield (
+        yield Usual(
             "In genai, call get_logits() before appending straight after generate_next_token(), "
             "or the last generated token never reaches the cache."
         )

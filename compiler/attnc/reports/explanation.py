@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from attnc.ir.picture import picture
+from attnc.lowering.limits import Usual
 from attnc.lowering.plan import Decision, GroupPlan, Plan
 from attnc.reports.footprint import Footprint
 from attnc.reports.summary import buffer, contrib, counted, heading, ranges, size, workarounds
@@ -14,20 +15,26 @@ from attnc.reports.summary import buffer, contrib, counted, heading, ranges, siz
 def explanation(plan: Plan, memory: Footprint, *, verbose: bool) -> str:
     features = (f"  feature {n}: {'on' if on else 'off'}" for n, on in plan.spec.features.items())
     sections = [
-        [heading(plan), *contrib(plan), *features],
+        [heading(plan), *_other_targets(plan), *contrib(plan), *features],
         *(_group(plan, planned) for planned in plan.groups),
         *([_recurrent(plan)] if plan.model.replaced_states else []),
         _memory(plan, memory),
         _abilities(plan),
-        *(_mask(plan, planned) for planned in plan.groups),
-        ["known limits", *(f"  - {limit}" for limit in plan.limits)],
+        *(_mask(plan, planned) for planned in plan.groups if _is_worth_drawing(planned)),
     ]
+    if limits := [limit for limit in plan.limits if not isinstance(limit, Usual)]:
+        sections.append(["known limits", *(f"  - {limit}" for limit in limits)])
     if verbose:
         sections.append(["optimisations", *_decisions(plan.decisions)])
         sections += [_reasons(planned) for planned in plan.groups]
     else:
         sections.append(["`--verbose` adds each optimisation, and why the other forms lost."])
     return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _other_targets(plan: Plan) -> Iterator[str]:
+    if others := [name for name in plan.spec.target_names if name != plan.target.name]:
+        yield f"  other targets, for `--target`: {', '.join(others)}"
 
 
 def _group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
@@ -76,6 +83,10 @@ def _abilities(plan: Plan) -> Iterator[str]:
     if (longest := plan.step_limits.longest(plan.capacity)) < plan.capacity:
         lacking.append(f"  a step of more than {longest} tokens")
     yield from lacking or ["  nothing that a spec can list in `needs`"]
+
+
+def _is_worth_drawing(planned: GroupPlan) -> bool:
+    return not planned.facts.causal or planned.group.bias is not None
 
 
 def _mask(plan: Plan, planned: GroupPlan) -> Iterator[str]:
