@@ -18,7 +18,7 @@ Form = Literal["internal", "external", "maskless", "gqa"]
 FormRequest = Literal["auto", "internal", "external", "maskless", "gqa"]
 Logits = Literal["last", "all"]
 Io = Literal["genai", "explicit"]
-Need = Literal["beams", "rewind", "graph_capture", "engine", "speculation"]
+Need = Literal["beams", "rewind", "graph_capture", "engine", "speculation", "scoring"]
 Scores = Literal["raw", "capped", "masked", "softmax"]
 StrPath = str | os.PathLike[str]
 

@@ -18,6 +18,7 @@ from attnc.lowering.program import LoweredModel
 from attnc.lowering.recurrent import recurrence_capabilities
 from attnc.lowering.rules import Rule, apply_rules
 from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.scoring import scoring_ability, with_accurate_head
 from attnc.lowering.skip_norms import SKIP_NORMS
 from attnc.lowering.states import settle_states
 from attnc.lowering.step_limits import step_limits
@@ -83,6 +84,7 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     from_recurrences = recurrence_capabilities(request)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities = limits.abilities(request, groups) | serving_abilities(request, groups, logits)
+    abilities |= scoring_ability(request, lowered.storage, logits)
     abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
@@ -127,7 +129,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
         "linears that share an input are one product, where that saves work",
         (_FUSED_PROJECTIONS not in backend.rules, unused),
     )
-    storage = plan_storage(model, request.target, fuse=fused.on)
+    storage = plan_storage(model, with_accurate_head(request), fuse=fused.on)
     lowered = LoweredModel(
         model=model,
         logits=logits,

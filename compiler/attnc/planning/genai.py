@@ -16,7 +16,7 @@ from attnc.targets.table import NAMES
 def settle_logits(request: Request, asked: str | None) -> tuple[Logits, list[Diagnostic]]:
     if asked is not None:
         return choose("logits", asked, LOGITS), []
-    if any(map(request.needs, SERVING)):
+    if request.needs("scoring") or any(map(request.needs, SERVING)):
         return "all", []
     if request.io == "explicit" or request.target.supports("genai_last_logits"):
         return "last", []

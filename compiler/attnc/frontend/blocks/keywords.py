@@ -54,7 +54,7 @@ CAPABILITIES = Keywords("capability", tuple(NAMES))
 _KEYWORDS = {
     "scores": Keywords("kind of scores", options.SCORES),
     "form": Keywords("form", options.FORMS),
-    "needs": Keywords("need", options.NEEDS, late=("engine", "speculation")),
+    "needs": Keywords("need", options.NEEDS, late=("engine", "speculation", "scoring")),
     "provider": Keywords("provider", options.PROVIDERS),
     "dtype": Keywords("dtype", options.DTYPES),
     "cache_dtype": Keywords("cache dtype", options.CACHE_DTYPES),
