@@ -31,12 +31,13 @@ runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__", alter_
 """
 
 
-def builder_command(checkpoint, out, precision="fp32", *, all_logits=False):
+def builder_command(checkpoint, out, precision="fp32", *, all_logits=False, recipe=None):
     return [
         *(sys.executable, "-c", _LAUNCH, str(libraries())),
         *("-i", str(checkpoint), "-o", str(out), "-c", str(CACHE / "builder-scratch")),
         *("-p", precision, "-e", "cpu"),
         *("--extra_options", "hf_token=false", f"prune_lm_head={str(not all_logits).lower()}"),
+        *([f"algo_config={recipe}"] if recipe else []),
     ]
 
 
