@@ -62,6 +62,7 @@ CUDA = Backend(
         "fused_projections",
         "fused_experts",
         "host_embedding",
+        "no_memory_pattern",
         "lean_step",
         "narrow_norms",
         "folded_heads",
