@@ -69,11 +69,14 @@ def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     # Indices have no width.
     columns = {w: t.inputs[0].width or t.width for t in tensors if (w := matrix_of(t))}
     stacks = {w: t.op for t in tensors if isinstance(t.op, Experts) for w in _matrices(t)}
+    weight_only = not BACKENDS[target.provider].quantised_in_f32
+    multiplied = {t.op.weight for t in tensors if weight_only and isinstance(t.op, Linear)}
 
     def packing(weight: Weight, quant: Quant) -> Packing:
         if weight in stacks:
             return _expert_packing(stacks[weight], quant, target)
-        return _packing(quant, columns[weight], weight in tables, target)
+        own = _packing(quant, columns[weight], weight in tables, target)
+        return _for_weight_only_gemm(own, columns[weight]) if weight in multiplied else own
 
     overrides = dict(_for_experts(tensors, target)) | _overrides([*stacks, *columns], target)
     decoder = (weight for tensor in model.decoder.tensors for weight in _matrices(tensor))
@@ -108,6 +111,11 @@ def _packing(quant: Quant, columns: int, table: bool, target: Target) -> Packing
     # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
     long = target.quant in FOUR_BIT_QUANTS and columns >= _LONG_BLOCKS_FROM
     return Packing(8, next((n for n in (128, 64) if long and columns % n == 0), 32))
+
+
+def _for_weight_only_gemm(packing: Packing, columns: int) -> Packing:
+    """That kernel takes only symmetric blocks of 32. Others are unpacked in each step."""
+    return packing if columns % 64 else Packing(packing.bits, 32, symmetric=True)
 
 
 def _expert_packing(op: Experts, quant: Quant, target: Target) -> Packing:

@@ -89,7 +89,7 @@ def _run(session, folder, step, loaded, capture, index):
 
 def _bind_states(session, binding, folder, step, room):
     """Gives their bytes. A state with a length is a cache, and one without is replaced."""
-    aliases, total = folder.manifest.get("aliases"), 0
+    shared, total = folder.fixed_buffers and not folder.manifest, 0
     for given in session.get_inputs():
         if not given.name.startswith("past"):
             continue
@@ -103,7 +103,7 @@ def _bind_states(session, binding, folder, step, room):
             grown = step.past, step.past + step.new
             lengths = [folder.slots(layer, room)] if folder.fixed_buffers else grown
             shapes = [[s if isinstance(s, int) else n for s in shape] for n in lengths]
-        elif not (folder.fixed_buffers if aliases is None else present in aliases):
+        elif not (shared or present in folder.written_in_place):
             shapes = [shape, shape]
         buffers = [_empty(shape, given.type) for shape in shapes]
         binding.bind_ortvalue_input(given.name, buffers[0])

@@ -45,11 +45,16 @@ class HollowFolder:
             return self.manifest["contract"]["fixed_buffers"]
         return self.config["search"]["past_present_share_buffer"]
 
+    @property
+    def written_in_place(self):
+        states = self.manifest["contract"]["states"] if self.manifest else ()
+        return {state["output"] for state in states if state["update"] in ("scatter", "ring")}
+
     def slots(self, layer, room):
         """The length of a layer's fixed buffers, as genai allocates them."""
         if not self.config:
-            caches = self.manifest["contract"]["caches"]
-            return min(room, *(cache["slots"] for cache in caches if cache["layer"] == layer))
+            states = self.manifest["contract"]["states"]
+            return min(room, *(state["shape"][1] for state in states if state["layer"] == layer))
         window = self.decoder.get("sliding_window")
         if window and layer in (window.get("layers") or [layer]):
             return min(room, window["window_size"] + window.get("cache_slack", 0))

@@ -112,7 +112,9 @@ class Weights:
             return self._b("Gemm", x, weight, bias, name=f"{label}/Gemm".lstrip("/"), transB=1)
         with self._b.scope(label):
             result = self._quantised_product(matrix, x, element)
-            # The CUDA kernel takes no bias. On the CPU, ORT folds this Add into the product.
+            # ORT folds the Add of a vector into the product, which CUDA's fastest kernel refuses.
+            if bias and not self._storage.quantised_in_f32:
+                bias = self._b("Unsqueeze", bias, [0])
             return self._b("Add", result, bias) if bias else result
 
     def _quantised_product(self, matrix: Quantised, x: Value, element: Element) -> Value:
@@ -162,6 +164,8 @@ class Weights:
         if self._storage.plain_lookups:
             result = unpacked_rows(self._b, table, indices, packed, steps, zeros)
         else:
+            if not zeros and not self._storage.quantised_in_f32:
+                zeros = self._middle_codes(table)
             (result,) = self._b.several(
                 "GatherBlockQuantized",
                 1,
@@ -183,6 +187,12 @@ class Weights:
             centre, spread = (self._stored(blob, element) for blob in table.column_stats)
             result = self._b("Add", self._b("Mul", result, spread), centre)
         return result
+
+    def _middle_codes(self, table: Quantised) -> Value:
+        """A symmetric table's zero points, made at load. Without any, CUDA's lookup assumes 0."""
+        rows, blocks, _ = table.codes.shape
+        middle = self._b.const(0x80 if table.bits == 8 else 0x88, "u8")
+        return self._b("Expand", middle, [rows, -(-blocks * table.bits // 8)])
 
     def _stored(self, blob: Blob, element: Element | None = None) -> Value:
         """A cast of an initializer is folded when the model loads."""
