@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from attnc.diagnostics import error
 from attnc.options import DType, Io, Logits, Provider, Quant, StateType, StateUpdate, StrPath
@@ -52,6 +52,23 @@ class KernelEntry(TypedDict):
     decode: str
 
 
+class ImagesEntry(TypedDict):
+    """How images reach the encoder. A token has `merge` patches on a side.
+
+    A `whole` image has `side` pixels on a side. `marker` is what a prompt holds for one image.
+    An encoder that `mixes_patches` takes one image at a time. A `spatial` decoder takes
+    `position_ids` with three axes.
+    """
+
+    inputs: Literal["list", "grid", "whole"]
+    merge: int
+    side: int | None
+    patch: int | None
+    marker: list[int]
+    mixes_patches: bool
+    spatial: bool
+
+
 class MediaEntry(TypedDict):
     """Placeholder ids and the widths of the media graphs' inputs. Audio may be absent.
 
@@ -64,6 +81,7 @@ class MediaEntry(TypedDict):
     audio_token: int | None
     samples_per_token: int | None
     host_embedding: NotRequired[bool]
+    images: NotRequired[ImagesEntry]
 
 
 class Contract(TypedDict):
@@ -93,6 +111,7 @@ class Contract(TypedDict):
     batch_turns: bool
     abilities: dict[str, bool]
     experts: NotRequired[bool]
+    refused_tokens: NotRequired[list[int]]  # placeholders of media that the model does not take
 
 
 class Tokens(TypedDict):

@@ -71,6 +71,7 @@ class Options(TypedDict, total=False):
     dtype: str | None
     quant: str | None
     contrib: bool | None
+    text_only: bool | None
     cache_dtype: str | None
     scales: StrPath | None
     capacity: int | str | None

@@ -135,7 +135,7 @@ CASES = {
         block('x * (1 + weight("w", [32]))'),
         block("x / 0"),
         block("x * 1e39"),
-        block('x * weight("w", [])'),
+        block('x * weight("w", [1, 1, 1, 1, 1, 1])'),
         block('x * weight("w", [0])'),
         block("rms_norm(x, per = 5)"),
         block("rms_norm(x, offset = 1)"),

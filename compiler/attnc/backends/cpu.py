@@ -53,6 +53,7 @@ CPU = Backend(
     exact_options={},
     rules=(
         "fused_projections",
+        "fused_clips",
         "last_query",
         "no_memory_pattern",
         "folded_heads",

@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from attnc.diagnostics import AttncError, error
+from attnc.runtime import images
 from attnc.runtime.genai_session import GenaiSession
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS
 from attnc.runtime.session import Array
 
 Arrival = Literal["prompt", "turn", "image", "none"]
@@ -51,13 +51,16 @@ def _work(folder: str, tokens: list[list[int]], arrival: Arrival, settings: dict
         session.step(rows[:, :first].tolist())
     else:
         first = 0
-    media = {}
+    media = None
     entry = session.contract["media"] if session.contract else None
     if arrival == "image" and entry:
         count = min(_IMAGE_TOKENS, (rows.shape[1] - 1) // 2)
-        rows[:, count // 2 : count // 2 + count] = entry["image_token"]
-        media[PIXELS] = np.full((len(rows), count, entry["patch_width"]), 0.5, np.float32)
-        media[PATCH_POSITIONS] = np.zeros((len(rows), count, 2), np.int64)
+        media = images.made_up(entry, [count] * len(rows), np.random.default_rng(0))
+        for row, image in zip(rows, images.split(media, entry), strict=True):
+            own = images.placeholders(entry, image)
+            if (start := (len(row) - 2 - len(own)) // 2) < 0:
+                raise error(f"an image takes {len(own)} tokens", hint="raise the prompt's length")
+            row[start : start + len(own)] = own
     session.step(rows[:, first:-1].tolist(), media)
     session.step(rows[:, -1:].tolist())
 

@@ -29,6 +29,7 @@ _OVERRIDES: dict[str, tuple[str, Any, str, str]] = {
     "dtype": ("--dtype", str, "TYPE", "f32, f16 or bf16."),
     "quant": ("--quant", str, "TYPE", "int8, int4, int4_small or none."),
     "contrib": ("--contrib/--no-contrib", bool, "", "ORT's own kernels. Default: if quantised."),
+    "text_only": ("--text-only/--with-media", bool, "", "Leave out the image and audio encoders."),
     "cache_dtype": ("--cache-dtype", str, "TYPE", "int8, or the dtype. int8 needs `calibrate`."),
     "scales": ("--scales", str, "FILE", "An int8 cache's scales. Default: SPEC.scales.json."),
     "capacity": ("--capacity", str, "N", "The most tokens in a sequence, such as 8192 or 8k."),

@@ -10,6 +10,7 @@ from attnc._version import __version__
 from attnc.emission import names
 from attnc.emission.contract import contract_of
 from attnc.ir.model import Media
+from attnc.ir.patches import PatchGrid
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import Plan
 
@@ -49,7 +50,8 @@ def config_files(
         if plan.uses(HOST_EMBEDDING.name):
             # Options of its own name no provider, which means the CPU.
             model["embedding"]["session_options"] = {"intra_op_num_threads": 1}
-        files[_IMAGE_PROCESSOR] = dict(media.image.processor)
+        if media.image.processor:
+            files[_IMAGE_PROCESSOR] = dict(media.image.processor)
         if media.audio:
             files[_AUDIO_PROCESSOR] = dict(media.audio.processor)
     return files
@@ -111,8 +113,17 @@ def _decoder(plan: Plan) -> dict[str, Any]:
 
 def _media(media: Media) -> dict[str, Any]:
     speech = {"filename": names.AUDIO, "config_filename": _AUDIO_PROCESSOR}
-    return {
+    config: dict[str, Any] = {
         "embedding": {"filename": names.EMBEDDING},
         "vision": {"filename": names.VISION, "config_filename": _IMAGE_PROCESSOR},
         "speech": speech if media.audio else dict.fromkeys(speech, ""),
     }
+    if isinstance(layout := media.image.layout, PatchGrid):
+        start, token = media.image.marker[:2]
+        config |= {"vision_start_token_id": start, "image_token_id": token}
+        config["vision"] |= {
+            "patch_size": layout.patch,
+            "spatial_merge_size": layout.merge,
+            "inputs": {"image_grid_thw": "image_grid_thw"},  # without it, two images fail
+        }
+    return config

@@ -5,7 +5,8 @@ from __future__ import annotations
 from attnc import manifest as schema
 from attnc.emission import names
 from attnc.ir import masks
-from attnc.ir.model import Media
+from attnc.ir.model import Encoder, Media
+from attnc.ir.patches import PatchGrid, WholeImages
 from attnc.ir.state import State
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import GroupPlan, Plan
@@ -37,6 +38,8 @@ def contract_of(plan: Plan) -> schema.Contract:
     }
     if plan.storage.experts:
         contract["experts"] = True
+    if model.refused:
+        contract["refused_tokens"] = list(model.refused)
     return contract
 
 
@@ -71,4 +74,23 @@ def _media(plan: Plan, media: Media) -> schema.MediaEntry:
         "audio_token": media.audio.token if media.audio else None,
         "samples_per_token": media.audio.input_width if media.audio else None,
         "host_embedding": plan.uses(HOST_EMBEDDING.name),
+        "images": _images(media.image, plan.model.spatial),
     }
+
+
+def _images(encoder: Encoder, spatial: bool) -> schema.ImagesEntry:
+    entry: schema.ImagesEntry = {
+        "inputs": "list",
+        "merge": encoder.merge,
+        "side": None,
+        "patch": None,
+        "marker": list(encoder.marker or [encoder.token]),
+        "mixes_patches": encoder.mixes_patches,
+        "spatial": spatial,
+    }
+    match encoder.layout:
+        case PatchGrid(patch):
+            entry["inputs"], entry["patch"] = "grid", patch
+        case WholeImages(side, patch):
+            entry["inputs"], entry["side"], entry["patch"] = "whole", side, patch
+    return entry

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from attnc.emission.graph import Builder, Graph, Value
+from attnc.emission.graph import Builder, Element, Graph, Shape, Value
 from attnc.emission.ops.tensors import TensorEmitter
+from attnc.emission.towers import program
+from attnc.emission.towers.inputs import encoded
 from attnc.ir import program as p
 from attnc.ir.model import Encoder, Media
+from attnc.ir.patches import WholeImages
 from attnc.lowering.plan import Plan
 
 
@@ -19,41 +22,50 @@ def embedding_graph(plan: Plan, media: Media) -> Graph:
     source = merge.inputs[0]
     embedded = emitter.run(plan.model.decoder.ancestors(source), {"tokens": tokens})
     rows = emitter.convert(embedded, source, dtype)
+    if deeper := merge.width - source.width:  # text has no features of the further levels
+        zeros = b("Expand", b.const(0.0, dtype), b("Concat", b("Shape", tokens), [deeper], axis=0))
+        rows = b("Concat", rows, zeros, axis=1)
     for kind, encoder in (("image", media.image), ("audio", media.audio)):
         if encoder:
-            features = b.input(f"{kind}_features", dtype, (f"{kind}_tokens", merge.width))
             with b.scope(f"/{kind}"):
-                rows = _place(b, rows, ids, tokens, encoder.token, features, kind)
+                given = _features(b, encoder, kind, dtype)
+                rows = _place(b, rows, ids, tokens, encoder.token, given, kind)
     embeds = b("Reshape", rows, b("Concat", b("Shape", ids), [merge.width], axis=0))
     b.output(embeds, "inputs_embeds", dtype, ("batch", "sequence", merge.width))
     return b.finish()
 
 
 def vision_graph(plan: Plan, encoder: Encoder) -> Graph:
-    b, width = Builder("vision"), encoder.input_width
-    pixels = b.input("pixel_values", "f32", ("images", "patches", width))
-    grid = b("Reshape", b.input("pixel_position_ids", "i64", ("images", "patches", 2)), [-1, 2])
-    real = b("Less", -1, b("Gather", grid, 0, axis=1))
-    grid = b("Compress", grid, real, axis=0)
-    inputs = {
-        "pixels": b("Compress", b("Reshape", pixels, [-1, width]), real, axis=0),
-        "patch_x": b("Gather", grid, 0, axis=1),
-        "patch_y": b("Gather", grid, 1, axis=1),
-    }
-    return _encode(b, plan, encoder, inputs, "image")
+    b, dtype = Builder("vision"), plan.target.dtype
+    found = encoded(
+        b, encoder, lambda image: program.features(b, plan, encoder.program, image), dtype
+    )
+    rows: Shape = ("image_tokens",)
+    if isinstance(layout := encoder.layout, WholeImages):
+        rows = ("images", (layout.side // layout.patch // encoder.merge) ** 2)
+    b.output(found, "image_features", dtype, (*rows, encoder.program.result.width))
+    return b.finish()
 
 
 def audio_graph(plan: Plan, encoder: Encoder) -> Graph:
     b, width = Builder("audio"), encoder.input_width
-    samples = b.input("audio_embeds", "f32", ("clips", "frames", width))
-    return _encode(b, plan, encoder, {"samples": b("Reshape", samples, [-1, width])}, "audio")
-
-
-def _encode(b: Builder, plan: Plan, encoder: Encoder, inputs: dict[str, Value], kind: str) -> Graph:
+    samples = b("Reshape", b.input("audio_embeds", "f32", ("clips", "frames", width)), [-1, width])
     emitter, dtype, result = TensorEmitter(b, plan), plan.target.dtype, encoder.program.result
-    features = emitter.convert(emitter.run(encoder.program.tensors, inputs), result, dtype)
-    b.output(features, f"{kind}_features", dtype, (f"{kind}_tokens", result.width))
+    found = emitter.convert(
+        emitter.run(encoder.program.tensors, {"samples": samples}), result, dtype
+    )
+    b.output(found, "audio_features", dtype, ("audio_tokens", result.width))
     return b.finish()
+
+
+def _features(b: Builder, encoder: Encoder, kind: str, element: Element) -> Value:
+    name, width = f"{kind}_features", encoder.program.result.width
+    if not isinstance(encoder.layout, WholeImages):
+        return b.input(name, element, (f"{kind}_tokens", width))
+    # genai gives these three axes, but only two if the prompt has no image.
+    given = b.input(name, element, ())
+    given.shape = None
+    return b("Reshape", given, [-1, width])
 
 
 def _place(

@@ -133,6 +133,7 @@ INDICES: Kind[Tensor] = kind(
 )
 WEIGHT = instance("a weight", Weight)
 PAIR = Kind("two texts", _pair)
+RENAMES = list_of("a list of [prefix there, prefix here] pairs", PAIR)
 IGNORED = list_of("a list of patterns or [pattern, note] pairs", Kind("a pattern", _ignored))
 
 

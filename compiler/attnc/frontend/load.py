@@ -54,7 +54,8 @@ def _load(path: Path, options: Options, shrink: bool) -> Spec:
                         features[name] = value
     mistakes.errors += _unknown_features(files, forced)
     with mistakes.gathering():
-        model, model_spans = read_model(evaluator, spec, path.absolute().parent, options)
+        folder, text_only = path.absolute().parent, bool(target and target.text_only)
+        model, model_spans = read_model(evaluator, spec, folder, options, text_only)
     with mistakes.gathering():
         cache, cache_spans = read_cache(evaluator, spec, options)
     mistakes.stop_if_any()

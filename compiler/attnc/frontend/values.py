@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from attnc.frontend.modules import File
-from attnc.ir import masks
+from attnc.ir import masks, patches
 from attnc.ir.attention import Group, Layer, PlainLayer, Rotation
 from attnc.ir.model import Encoder, Ignored, Media
 from attnc.ir.program import Tensor, Weight
@@ -122,6 +122,9 @@ _DESCRIPTIONS: Mapping[type, str] = {
     PlainLayer: "a layer that does not attend",
     Rotation: "a rotation",
     Weight: "a weight",
+    patches.PatchList: "an encoder's inputs",
+    patches.PatchGrid: "an encoder's inputs",
+    patches.WholeImages: "an encoder's inputs",
     masks.Runs: "blocks",
     masks.Prefix: "blocks",
 }

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from attnc.ir.program import Elementwise, Input, Linear, Lookup, Op, Program, Tensor, Weight
+from attnc.ir.indices import are_tokens
+from attnc.ir.program import Elementwise, Linear, Lookup, Op, Program, Tensor, Weight
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class LowRank(Op):
 
 def token_tables(program: Program) -> list[Weight]:
     """The tables that have a row for each token id."""
-    lookups = (t for t in program.tensors if t.inputs and t.inputs[0].op == Input("tokens"))
+    lookups = (t for t in program.tensors if t.inputs and are_tokens(t.inputs[0]))
     return [t.op.table for t in lookups if isinstance(t.op, Lookup)]
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from attnc.diagnostics import Span
 from attnc.ir.masks import Predicate, Term
 from attnc.options import Scores
+
+# A row's place in its sequence, and in an image its row and its column.
+AXES = ("t", "y", "x")
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,22 @@ class Rotation:
 
     Element i pairs with i + len(frequencies), or with its neighbour if `interleaved`. Cosines and
     sines are multiplied by `scale`. `limit` is the longest sequence that the frequencies suit.
+
+    `axes` says for each frequency which of `AXES` it follows; without them, all follow the first.
+    With several `parts`, a head is that many smaller ones, which take the frequencies in turn.
     """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
     interleaved: bool = False
     limit: int | None = None
+    axes: tuple[int, ...] = ()
+    parts: int = 1
+
+    def shortened(self, pairs: int) -> Rotation:
+        """No more than that many pairs."""
+        pairs -= pairs % self.parts
+        return replace(self, frequencies=self.frequencies[:pairs], axes=self.axes[:pairs])
 
     def partners(self, head_dim: int) -> list[int]:
         """For each element of a head, the one that it turns with, or itself if it does not turn."""

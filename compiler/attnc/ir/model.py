@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attnc.diagnostics import Diagnostic, Span
-from attnc.ir import masks
+from attnc.ir import masks, patches
 from attnc.ir.attention import Group, Layer, PlainLayer
 from attnc.ir.program import Program, Weight, weights_of
 from attnc.ir.state import State
@@ -20,13 +20,33 @@ from attnc.targets.target import Target
 class Encoder:
     """Turns rows of `input_width` pixels or samples into features for the placeholder `token`.
 
-    `processor` is the content of genai's preprocessing config file, as JSON data.
+    `processor` is the content of genai's preprocessing config file, as JSON data. A `marker` is
+    what a prompt holds for one image, if that is not the placeholder alone. The result is `levels`
+    tensors side by side, which enter the decoder at different depths.
     """
 
     token: int
     input_width: int
     program: Program
     processor: Mapping[str, Any]
+    layout: patches.Layout = patches.PatchList()  # noqa: RUF009
+    marker: tuple[int, ...] = ()
+    levels: int = 1
+
+    @property
+    def merge(self) -> int:
+        """The patches on a side of one token."""
+        return patches.sides(self.program)[self.program.result]
+
+    @property
+    def mixes_patches(self) -> bool:
+        """Whether it must be given one image at a time."""
+        return any(isinstance(t.op, patches.AcrossPatches) for t in self.program.tensors)
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        ops = (tensor.op for tensor in self.program.tensors)
+        return tuple(dict.fromkeys(op.group for op in ops if isinstance(op, patches.AttendPatches)))
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,11 @@ class Media:
     genai_type: str
     image: Encoder
     audio: Encoder | None
+    renames: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # the model has them
+
+    @property
+    def encoders(self) -> tuple[Encoder, ...]:
+        return (self.image, self.audio) if self.audio else (self.image,)
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,7 @@ class Model:
     """`renames` are (prefix in a checkpoint, prefix in the program) for checkpoints that differ.
 
     `stop_tokens` add to the checkpoint's, and stand in for them when there is no checkpoint.
+    `refused` are the placeholders of media that the model does not take.
     """
 
     layers: tuple[Layer | PlainLayer, ...]
@@ -79,6 +105,7 @@ class Model:
     # Once those have changed the decoder: the model as its spec states it.
     stated: Model | None = field(default=None, compare=False, repr=False)
     pad_token: int | None = None
+    refused: tuple[int, ...] = ()
 
     @property
     def attending(self) -> tuple[Layer, ...]:
@@ -95,8 +122,16 @@ class Model:
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        encoders = (self.media.image, self.media.audio) if self.media else ()
-        return (self.decoder, *(encoder.program for encoder in encoders if encoder))
+        return (self.decoder, *(encoder.program for encoder in self.encoders))
+
+    @property
+    def encoders(self) -> tuple[Encoder, ...]:
+        return self.media.encoders if self.media else ()
+
+    @property
+    def spatial(self) -> bool:
+        """Whether an image's tokens rotate by row and column, so that a position is not a slot."""
+        return bool(self.media) and any(group.rope and group.rope.axes for group in self.groups)
 
     @property
     def states(self) -> tuple[State, ...]:

@@ -157,6 +157,12 @@ def _analyse(
     )
 
 
+def sees_everything(mask: m.Predicate, heads: int, capacity: int) -> bool:
+    """Whether a mask without blocks is proved to hide no key, before the query or after it."""
+    search = _Search(mask, heads, capacity, Budget())
+    return search.never(False, _Pairs(-capacity, capacity), [{}])[0]
+
+
 def _kept_counts(mask: m.Predicate, reach: int) -> list[int]:
     """Guesses at how many first keys stay visible: the numbers that `k` alone is compared with."""
     counts = set()

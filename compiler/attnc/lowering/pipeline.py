@@ -23,6 +23,7 @@ from attnc.lowering.skip_norms import SKIP_NORMS
 from attnc.lowering.states import settle_states
 from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
+from attnc.lowering.towers import FUSED_CLIPS, lower_towers
 from attnc.lowering.widening import NARROW_NORMS, instructions_of
 from attnc.options import IOS, Logits, Options, choose
 from attnc.planning.caches import plan_caches
@@ -58,6 +59,7 @@ RULES = (
     _LEAN_STEP,
     NARROW_NORMS,
     SKIP_NORMS,
+    FUSED_CLIPS,
 )
 # What `--without` can switch off.
 NAMES = (
@@ -143,6 +145,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
         decisions=(fused,),
         relies_on=storage.relies_on,
     )
+    lowered = lower_towers(request, lowered)
     lowered = pack_attention(request, apply_rules(request, RULES, slice_last_token(lowered)))
     others = (
         Decision(r.name, False, unused)

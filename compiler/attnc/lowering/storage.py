@@ -283,7 +283,7 @@ class _Layout:
             linears = [(t.op, t.width) for t in members if isinstance(t.op, Linear)]
             parts = tuple(Part(op.weight, width, op.transposed) for op, width in linears)
         else:
-            parts = (Part(weight, weight.shape[0]),)
+            parts = (Part(weight, math.prod(weight.shape) // first.width),)
         columns = math.prod(weight.shape) // parts[0].rows
         if not (packing := self.packings.get(weight)):
             return self._dense(parts, "f32" if in_f32 else self.dtype, (columns,))

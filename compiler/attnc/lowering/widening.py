@@ -9,6 +9,7 @@ from attnc.ir import program as p
 from attnc.ir import runs
 from attnc.ir.experts import Experts
 from attnc.ir.model import Model
+from attnc.ir.patches import Merge
 from attnc.ir.recurrent import Recur
 from attnc.lowering.program import Copy, Instruction, LoweredModel, Number
 from attnc.lowering.rules import Rule
@@ -37,11 +38,15 @@ def instructions_of(
 def _instruction(tensor: p.Tensor, dtype: DType) -> Instruction:
     op = tensor.op
     element: Number = "f32" if tensor.in_f32 else dtype
+    if not tensor.width:
+        return Instruction(tensor, op, tensor.inputs, "i64", "i64")
     if isinstance(op, p.Input):
-        element = "f32" if tensor.width else "i64"
+        element = "f32"
     compute = element
     if isinstance(op, Recur):
         compute = "f32"  # rounding would build up in the state, and the CPU has no other kernel
+    elif isinstance(op, Merge):
+        compute = "f32" if op.mean else element  # the sum may overflow f16
     elif op.mixes_rows and tensor.inputs:
         compute = dtype  # as caches and the embedding graph's output are
     elif isinstance(op, p.Norm):

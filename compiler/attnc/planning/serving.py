@@ -32,7 +32,7 @@ def _obstacles(
     if any(state.update == "replace" for state in model.states):
         yield "genai offers it to no model with recurrent state"
     if model.media:
-        yield "genai offers it only to text models"
+        yield "genai offers it only to text models, such as a build with `--text-only`"
     if need == "speculation" and any(isinstance(kind, masks.Runs) for kind in model.blocks):
         yield "a guess may end inside a block of tokens"
     if any(group.scores for group in model.groups):

@@ -128,6 +128,15 @@ def session_options(threads: int | None, settings: Mapping[str, Any] | None = No
     return options
 
 
+def joined(values: Sequence[Any], width: int, dtype: StateType) -> Buffer:
+    """The rows of host `OrtValue`s, one after another."""
+    raw = b"".join(
+        ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) for value in values
+    )
+    rows = np.frombuffer(bytearray(raw), _STORED_AS[dtype]).reshape(-1, width)
+    return Buffer.holding(rows, dtype, HOST.provider)
+
+
 def as_floats(value: Any) -> Floats:
     """A copy of a host `OrtValue`."""
     if value.data_type() != "tensor(bfloat16)":

@@ -14,11 +14,12 @@ from attnc import manifest
 from attnc.backends.registry import HOST
 from attnc.diagnostics import did_you_mean, error
 from attnc.options import StrPath
-from attnc.runtime import binding
+from attnc.runtime import binding, images
 from attnc.runtime.binding import Buffer, LoadedGraph
 from attnc.runtime.caches import States
 from attnc.runtime.libraries import onnxruntime
-from attnc.runtime.media import PIXELS, SAMPLES, checked_media
+from attnc.runtime.media import SAMPLES, checked_media
+from attnc.runtime.positions import Positions
 from attnc.runtime.sequences import SequenceState, rules_of
 from attnc.runtime.session import (
     Array,
@@ -101,8 +102,9 @@ class Driver:
     def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
         """Append one or more tokens to each row. Gives [batch, vocab]: each last token's logits.
 
-        `media` holds `pixel_values` with `pixel_position_ids`, `audio_embeds`, or all three, for
-        this step's placeholder tokens in row order. A refused step changes nothing.
+        `media` holds the arrays for this step's placeholder tokens, in row order: `pixel_values`,
+        with `pixel_position_ids` or `image_grid_thw` if the encoder takes one, and `audio_embeds`.
+        A refused step changes nothing.
         """
         with self._turn:
             return self._step(rows, media)
@@ -134,6 +136,8 @@ class Driver:
     def _step(self, rows: Rows, media: MediaInputs | None) -> Floats:
         step = self._sequences.checked(rows)
         given = checked_media(media, step, self._contract["media"])
+        entry = self._contract["media"]
+        pictures = images.split(given, entry) if entry else []
         counts = [len(row) for row in step]
         width = max(counts)
         pad = self._manifest["tokens"]["pad"]
@@ -143,9 +147,11 @@ class Driver:
             "input_ids": ids,
             "attention_mask": mask,
             **self._positions(counts),
-            **self._embedded(ids, given),
+            **self._embedded(ids, given, pictures),
             **self._states.past,
         }
+        if self._axes:
+            inputs["position_ids"] = self._axes.of_step(self.lengths, step, pictures)
         present = self._states.present(width)
         names = ["logits", *self._contract["scores"]]
 
@@ -163,6 +169,9 @@ class Driver:
         shapes, room = self._decoder.inputs, self._rules.max_length
         self._states = States(self._contract, shapes, len(sequences.tokens), room, self._provider)
         self._sequences = sequences
+        self._axes = None
+        if (entry := self._contract["media"]) and images.described(entry)["spatial"]:
+            self._axes = Positions(len(sequences.tokens), entry["image_token"])
         self._outputs = {}
 
     def _load(self, name: str, options: Any = None) -> LoadedGraph:
@@ -185,20 +194,20 @@ class Driver:
             "position_ids": starts[:, None] + np.arange(max(counts)),
         }
 
-    def _embedded(self, ids: Array, media: MediaInputs) -> dict[str, Buffer]:
+    def _embedded(
+        self, ids: Array, media: MediaInputs, pictures: Sequence[images.Image]
+    ) -> dict[str, Buffer]:
         entry = self._contract["media"]
         if entry is None:
             return {}
         hidden, dtype = entry["hidden"], self._contract["dtype"]
         inputs: dict[str, Array | Buffer] = {"input_ids": ids}
-        for file, source, features in (
-            ("vision.onnx", PIXELS, "image_features"),
-            ("audio.onnx", SAMPLES, "audio_features"),
+        for file, calls, features in (
+            ("vision.onnx", [image.inputs for image in pictures], "image_features"),
+            ("audio.onnx", [media] if SAMPLES in media else [], "audio_features"),
         ):
-            inputs[features] = Buffer.zeros((0, hidden), dtype, HOST.provider)
-            if source in media:
-                [value] = self._media_graphs[file].run(media, [features])
-                inputs[features] = Buffer(value, (value.shape()[-2], hidden), dtype, HOST.provider)
+            parts = [self._media_graphs[file].run(call, [features])[0] for call in calls]
+            inputs[features] = binding.joined(parts, hidden, dtype)
         [value] = self._media_graphs["embedding.onnx"].run(inputs, ["inputs_embeds"])
         return {"inputs_embeds": Buffer(value, (*ids.shape, hidden), dtype, HOST.provider)}
 

@@ -13,9 +13,10 @@ from attnc import manifest
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.options import StrPath
+from attnc.runtime import images
 from attnc.runtime.driver import require_weights
 from attnc.runtime.libraries import genai, reporting
-from attnc.runtime.media import PIXELS, SAMPLES, checked_media, marker_tokens, real_patches
+from attnc.runtime.media import SAMPLES, checked_media, marker_tokens
 from attnc.runtime.sequences import Ring, Rules, SequenceState, rules_of
 from attnc.runtime.session import (
     Floats,
@@ -100,15 +101,16 @@ class GenaiSession:
 
     def step(self, rows: Rows, media: MediaInputs | None = None) -> Floats:
         step = self._sequences.checked(rows)
-        given = checked_media(media, step, self.contract["media"] if self.contract else None)
+        entry = self.contract["media"] if self.contract else None
+        given = checked_media(media, step, entry)
         self._check(step, given)
         width = max(map(len, step))
         self._sequences.begin(width)
         self._failed = True  # genai counts the tokens before it runs them
         with reporting("the model refused the step"):
             generator = self.generator()
-            if given:
-                self._inputs = _named_tensors(step, given)  # genai borrows their memory
+            if given and entry:
+                self._inputs = _named_tensors(step, given, entry)  # genai borrows their memory
                 generator.set_inputs(self._inputs[0])
             elif len(step) > 1 and self.lengths[0]:
                 self._force([row[0] for row in step])
@@ -221,10 +223,15 @@ def _set_provider(config: Any, provider: str) -> None:
         config.append_provider(provider)
 
 
-def _named_tensors(step: Rows, media: MediaInputs) -> tuple[Any, MediaInputs]:
+def _named_tensors(
+    step: Rows, media: MediaInputs, entry: manifest.MediaEntry
+) -> tuple[Any, MediaInputs]:
     arrays = {"input_ids": np.array(step, np.int32), **media}
-    if PIXELS in media:
-        arrays["num_image_tokens"] = real_patches(media).sum(axis=1, dtype=np.int64)
+    if counts := [image.tokens for image in images.split(media, entry)]:
+        kind = images.described(entry)["inputs"]
+        # genai adds these up, and gives whole images that many tokens each.
+        counts = {"list": counts, "grid": [sum(counts)], "whole": counts[:1]}[kind]
+        arrays["num_image_tokens"] = np.array(counts, np.int64)
     if SAMPLES in media:
         arrays["audio_sizes"] = np.array([media[SAMPLES].shape[1]], np.int64)
     tensors = genai().NamedTensors()

@@ -8,10 +8,11 @@ import numpy as np
 
 from attnc.diagnostics import did_you_mean, error
 from attnc.manifest import Contract, MediaEntry
+from attnc.runtime.images import GRIDS, PATCH_POSITIONS, PIXELS, split
 from attnc.runtime.session import Array, MediaInputs, Rows
 
-PIXELS, PATCH_POSITIONS, SAMPLES = "pixel_values", "pixel_position_ids", "audio_embeds"
-_TYPES = {PIXELS: np.float32, PATCH_POSITIONS: np.int64, SAMPLES: np.float32}
+SAMPLES = "audio_embeds"
+_TYPES = {PIXELS: np.float32, PATCH_POSITIONS: np.int64, GRIDS: np.int64, SAMPLES: np.float32}
 
 
 def marker_tokens(contract: Contract) -> frozenset[int]:
@@ -19,12 +20,8 @@ def marker_tokens(contract: Contract) -> frozenset[int]:
     media = contract["media"]
     placeholders = [media["image_token"], media["audio_token"]] if media else []
     in_blocks = (token for block in contract["block_tokens"] for token in block)
-    return frozenset(token for token in (*placeholders, *in_blocks) if token is not None)
-
-
-def real_patches(media: MediaInputs) -> Array:
-    """[images, patches]: false for padding."""
-    return np.asarray(media[PATCH_POSITIONS][..., 0] >= 0)
+    refused = contract.get("refused_tokens", ())
+    return frozenset(token for token in (*placeholders, *in_blocks, *refused) if token is not None)
 
 
 def checked_media(
@@ -46,23 +43,10 @@ def checked_media(
         if given:
             raise error("this model was compiled for text alone, and takes no image or audio")
         return {}
-    _check_count("image", _count_patches(given, entry), entry["image_token"], step)
+    features = sum(image.tokens for image in split(given, entry))
+    _check_count("image", features, entry["image_token"], step)
     _check_count("audio", _count_frames(given, entry), entry["audio_token"], step)
     return given
-
-
-def _count_patches(media: MediaInputs, entry: MediaEntry) -> int:
-    if PIXELS not in media and PATCH_POSITIONS not in media:
-        return 0
-    pixels, positions = (
-        media[name].shape if name in media else () for name in (PIXELS, PATCH_POSITIONS)
-    )
-    if pixels[2:] != (entry["patch_width"],) or positions != (*pixels[:2], 2):
-        raise error(
-            f"`{PIXELS}` has shape {list(pixels)} and `{PATCH_POSITIONS}` {list(positions)}",
-            hint=f"they must be [images, patches, {entry['patch_width']}] and [images, patches, 2]",
-        )
-    return int(real_patches(media).sum())
 
 
 def _count_frames(media: MediaInputs, entry: MediaEntry) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from attnc.diagnostics import error
 from attnc.manifest import Contract, StateEntry
+from attnc.runtime import images
 from attnc.runtime.session import Array, Rows, whole_number
 
 
@@ -30,6 +31,7 @@ class Rules:
     prefix: int = 0
     rows_start_together: bool = True
     recurrent: bool = False  # some state is replaced by each step, so there is no way back
+    refused: frozenset[int] = frozenset()  # placeholders of media that the model does not take
 
 
 def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> Rules:
@@ -40,6 +42,8 @@ def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> R
         if state["update"] == "ring"
     )
     blocks = tuple(map(frozenset, contract["block_tokens"]))
+    if (media := contract["media"]) and images.described(media)["spatial"]:
+        blocks += (frozenset([media["image_token"]]),)  # its positions are counted as a whole
     return Rules(
         vocab=contract["vocab"],
         max_length=max_length,
@@ -49,6 +53,7 @@ def rules_of(contract: Contract, max_length: int, *, wrapped_rewinds: bool) -> R
         # A mask would show an empty row beside a started one as padding on the left.
         rows_start_together=contract["io"] == "genai",
         recurrent=any(state["update"] == "replace" for state in contract["states"]),
+        refused=frozenset(contract.get("refused_tokens", ())),
     )
 
 
@@ -139,6 +144,12 @@ class SequenceState:
         for token in (min(row), max(row)):
             if not 0 <= token < self.rules.vocab:
                 raise error(f"token id {token} is outside the vocabulary of {self.rules.vocab}")
+        # One alone is let through, because sampling can produce it.
+        if len(row) > 1 and (found := self.rules.refused.intersection(row)):
+            raise error(
+                f"token {min(found)} is the placeholder of a medium that this model does not take",
+                hint="take it out of the prompt; a build with `--text-only` takes no images",
+            )
 
     def _check_room(self, index: int, count: int, width: int) -> None:
         length, limit = len(self.tokens[index]), self.rules.max_length

@@ -31,6 +31,7 @@ class Target:
     quant_overrides: tuple[tuple[str, Quant], ...]
     contrib: bool | None = None
     int8_cache: bool = False
+    text_only: bool = False
 
     @property
     def cache_dtype(self) -> StateType:
@@ -139,6 +140,7 @@ def resolve(
     spans: Mapping[str, Span],
     contrib: bool | None = None,
     cache_dtype: StateType | None = None,
+    text_only: bool = False,
 ) -> tuple[Target, list[Diagnostic]]:
     """Check a target's fields against the table and fill in the defaults. Also returns warnings."""
     pin, warnings = _pin("ORT", ort, table.OLDEST, table.NEWEST, spans.get("ort"))
@@ -158,6 +160,7 @@ def resolve(
         quant=quant,
         quant_overrides=tuple(quant_overrides),
         contrib=contrib,
+        text_only=text_only,
         int8_cache=cache_dtype == "int8",
     )
     if cache_dtype not in (None, target.cache_dtype):

@@ -14,16 +14,19 @@ from attnc.ir import program as ops
 from attnc.ir.attention import Group, Layer
 from attnc.ir.experts import Experts
 from attnc.ir.head_linear import HeadLinear
-from attnc.ir.model import Model
+from attnc.ir.indices import WithoutMedia
+from attnc.ir.model import Encoder, Model
+from attnc.ir.patches import AttendPatches, Extent, Merge
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.ir.recurrent import Convolve, Recur
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, real_patches
+from attnc.runtime.images import PIXELS
+from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import Array, MediaInputs
-from attnc.verification import numpy_masks
+from attnc.verification import numpy_masks, numpy_patches
 from attnc.verification.inside import Inside, layer_outputs
 from attnc.verification.numpy_experts import mixed
 from attnc.verification.numpy_recurrent import convolved, recurred
-from attnc.verification.numpy_rows import rotated, within_rows
+from attnc.verification.numpy_rows import turned, within_rows
 
 _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
 
@@ -39,9 +42,7 @@ class NumpyModel:
         self, ids: Sequence[int], media: MediaInputs | None = None, at: Sequence[int] | None = None
     ) -> Array:
         """float64 logits for each token, or for those at the positions `at`."""
-        inputs = {"tokens": np.array(ids), "positions": np.arange(len(ids))}
-        run = _Run(self.read, inputs, self._features(media or {}))
-        return run.result(self.model.decoder, at)
+        return self._run(ids, media or {}).result(self.model.decoder, at)
 
     def inside(self, ids: Sequence[int], media: MediaInputs | None) -> Inside:
         found, layers = Inside(), layer_outputs(self.model.decoder)
@@ -50,8 +51,7 @@ class NumpyModel:
             if tensor in layers:
                 found.add_output(layers[tensor], rows)
 
-        inputs = {"tokens": np.array(ids), "positions": np.arange(len(ids))}
-        run = _Run(self.read, inputs, self._features(media or {}))
+        run = self._run(ids, media or {})
         if layers:
             order = self.model.decoder.tensors
             run.result(Program(order[: 1 + max(map(order.index, layers))]), see=see)
@@ -59,18 +59,32 @@ class NumpyModel:
             found.add_cache(layer, keys, values)
         return found
 
-    def _features(self, media: MediaInputs) -> dict[int, Array]:
+    def _run(self, ids: Sequence[int], media: MediaInputs) -> _Run:
+        inputs = {"tokens": np.array(ids), "positions": np.arange(len(ids))}
         features, encoders = {}, self.model.media
         if encoders and PIXELS in media:
-            real = real_patches(media)
-            x, y = media[PATCH_POSITIONS][real].T
-            inputs = {"pixels": media[PIXELS][real].astype(np.float64), "patch_x": x, "patch_y": y}
-            run = _Run(self.read, inputs, {})
-            features[encoders.image.token] = run.result(encoders.image.program)
+            image = encoders.image
+            seen = [self._seen(image, *each) for each in numpy_patches.images(image.layout, media)]
+            features[image.token] = np.concatenate([rows for rows, _ in seen])
+            if self.model.spatial:
+                grids = (places for _, places in seen)
+                inputs["axes"] = numpy_patches.token_positions(
+                    inputs["tokens"] == image.token, grids
+                )
         if encoders and encoders.audio and SAMPLES in media:
             run = _Run(self.read, {"samples": media[SAMPLES][0].astype(np.float64)}, {})
             features[encoders.audio.token] = run.result(encoders.audio.program)
-        return features
+        inputs["placeholders"] = np.array([encoder.token for encoder in self.model.encoders])
+        return _Run(self.read, inputs, features)
+
+    def _seen(self, encoder: Encoder, pixels: Array, places: Array) -> tuple[Array, Array]:
+        """One image's features, and their [x, y]."""
+        run = _Run(
+            self.read, {"pixels": pixels, "patch_x": places[:, 0], "patch_y": places[:, 1]}, {}
+        )
+        run.places[len(places)] = places
+        features = run.result(encoder.program)
+        return features, run.places[len(features)]
 
 
 class _Run:
@@ -82,6 +96,7 @@ class _Run:
     ) -> None:
         self.read, self.inputs, self.features = read, inputs, features
         self.keys_and_values: dict[int, tuple[Array, Array]] = {}
+        self.places: dict[int, Array] = {}  # in an image: the rows' [x, y], by how many there are
 
     def result(
         self,
@@ -111,9 +126,10 @@ class _Run:
             case ops.Input(name):
                 return self.inputs[name]
             case ops.Lookup(table):
-                return self.read(table)[operands[0]].reshape(-1, tensor.width).astype(np.float64)
+                return self.read(table).reshape(-1, tensor.width)[operands[0]].astype(np.float64)
             case ops.Linear(weight, bias, transposed):
-                matrix = self.read(weight) if transposed else self.read(weight).T
+                matrix = self.read(weight).reshape(weight.shape[0], -1)
+                matrix = matrix if transposed else matrix.T
                 return np.asarray(_product(operands[0], matrix) + (self.read(bias) if bias else 0))
             case ops.Norm() as norm:
                 return self.normalised(norm, operands[0])
@@ -137,10 +153,23 @@ class _Run:
             case Recur() as recurrence:
                 return recurred(recurrence, *operands)
             case ops.WithMedia():
-                merged = operands[0].copy()
+                merged = np.pad(operands[0], [(0, 0), (0, tensor.width - operands[0].shape[1])])
                 for token, features in self.features.items():
                     merged[self.inputs["tokens"] == token] = features
                 return merged
+            case WithoutMedia(token):
+                return np.where(
+                    np.isin(operands[0], self.inputs["placeholders"]), token, operands[0]
+                )
+            case AttendPatches(group):
+                return self.attended_patches(group, *operands)
+            case Merge() as merge:
+                x = operands[0]
+                squares, places = numpy_patches.merged(merge, x, self.places[len(x)])
+                self.places[len(squares)] = places
+                return squares
+            case Extent():
+                return np.full_like(operands[0], operands[0].max() + 1)
         return within_rows(tensor.op, operands, tensor.width)
 
     def normalised(self, norm: ops.Norm, x: Array) -> Array:
@@ -157,14 +186,22 @@ class _Run:
     def attended(
         self, layer: Layer, sinks: Array | None, query: Array, *key_and_value: Array
     ) -> Array:
-        group = layer.group
+        group, axes = layer.group, self.inputs.get("axes")
         if key_and_value:
             key, value = (_split(x, group.kv_heads) for x in key_and_value)
-            self.keys_and_values[layer.index] = rotated(key, group.rope), value
+            self.keys_and_values[layer.index] = turned(key, group.rope, axes), value
         key, value = self.keys_and_values[layer.index if layer.lender is None else layer.lender]
-        query = rotated(_split(query, group.heads), group.rope)
+        query = turned(_split(query, group.heads), group.rope, axes)
         output = attention(group, self.inputs["tokens"].tolist(), query, key, value, sinks)
         return output.transpose(1, 0, 2).reshape(-1, group.heads * group.head_dim)
+
+    def attended_patches(self, group: Group, query: Array, key: Array, value: Array) -> Array:
+        count = len(query)
+        axes = np.column_stack([np.arange(count), self.places[count][:, ::-1]])
+        query = turned(_split(query, group.heads), group.rope, axes)
+        key = turned(_split(key, group.kv_heads), group.rope, axes)
+        output = attention(group, [0] * count, query, key, _split(value, group.kv_heads))
+        return output.transpose(1, 0, 2).reshape(count, -1)
 
 
 def attention(

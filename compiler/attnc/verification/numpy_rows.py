@@ -10,6 +10,7 @@ import numpy as np
 from attnc.ir import program as ops
 from attnc.ir import runs
 from attnc.ir.attention import Rotation
+from attnc.ir.indices import Indices
 from attnc.runtime.session import Array
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -54,6 +55,8 @@ def within_rows(op: ops.Op, operands: Sequence[Array], width: int) -> Array:
             return np.asarray(_ARITHMETIC[operator](x, operands[1]), np.float64)
         case runs.Numbers():
             return x[:, None].astype(np.float64)
+        case Indices():
+            return x[:, 0].astype(np.int64)
         case ops.Slice(start, per):
             parts = _runs(x, per or x.shape[1])
             result = parts[..., start : start + width // parts.shape[1]]
@@ -80,17 +83,30 @@ def among_largest(x: Array, count: int) -> Array:
     return np.argsort(np.argsort(-x, kind="stable")) < count
 
 
+def turned(x: Array, rope: Rotation | None, axes: Array | None) -> Array:
+    """[heads, rows, head_dim], by each row's t, y and x. Without those, all count the rows."""
+    if rope is None or axes is None:
+        return rotated(x, rope)
+    frequencies = np.array(rope.frequencies)
+    angles = axes[:, list(rope.axes or [0])] * frequencies
+    parts = zip(np.split(x, rope.parts, -1), np.split(angles, rope.parts, -1), strict=True)
+    return np.concatenate([_by_angles(part, rope, own) for part, own in parts], axis=-1)
+
+
 def rotated(x: Array, rope: Rotation | None, positions: Array | None = None) -> Array:
     """`positions` broadcasts over all axes but the last. By default the second axis counts them."""
     if rope is None:
         return x
     positions = np.arange(x.shape[1]) if positions is None else positions
-    pairs = np.arange(len(rope.frequencies))
+    return _by_angles(x, rope, positions[..., None] * np.array(rope.frequencies))
+
+
+def _by_angles(x: Array, rope: Rotation, angles: Array) -> Array:
+    pairs = np.arange(angles.shape[-1])
     first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
-    turn = rope.scale * np.exp(1j * positions[..., None] * np.array(rope.frequencies))
-    turned = (x[..., first] + 1j * x[..., second]) * turn
+    moved = (x[..., first] + 1j * x[..., second]) * rope.scale * np.exp(1j * angles)
     result = x.copy()
-    result[..., first], result[..., second] = turned.real, turned.imag
+    result[..., first], result[..., second] = moved.real, moved.imag
     return result
 
 

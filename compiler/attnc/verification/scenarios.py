@@ -10,11 +10,11 @@ from typing import TypedDict
 import numpy as np
 
 from attnc.manifest import Contract, MediaEntry, Tokens
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES, marker_tokens
+from attnc.runtime import images
+from attnc.runtime.media import SAMPLES, marker_tokens
 from attnc.runtime.session import MediaInputs
 
 _STAND_IN_WINDOW = 8  # sizes the steps of a model that has no window
-_PATCH_GRID = 4  # small enough for any table of patch positions
 
 
 class Described(TypedDict):
@@ -72,14 +72,17 @@ def subject_of(described: Described) -> Subject:
     contract, tokens = described["contract"], described["tokens"]
     media = contract["media"]
     reserved = marker_tokens(contract) | {tokens["pad"], *tokens["stop"]}
-    image = media["image_token"] if media else None
+    reserved |= set(images.described(media)["marker"] if media else ())
+    taken = {media["image_token"] if media else None, *contract.get("refused_tokens", ())}
     return Subject(
         vocab=contract["vocab"],
         capacity=contract["capacity"],
         windows=tuple(contract["windows"]),
         reserved=reserved,
         bos=None if tokens["bos"] in reserved else tokens["bos"],
-        block_tokens=tuple(block[0] for block in contract["block_tokens"] if image not in block),
+        block_tokens=tuple(
+            block[0] for block in contract["block_tokens"] if taken.isdisjoint(block)
+        ),
         prefix=contract["prefix"],
         media=media,
         batch_turns=contract["batch_turns"],
@@ -154,23 +157,16 @@ class _Writer:
         size = min(self.window + 4, self.subject.capacity - lead - 22 - self.subject.tail)
         if size < 2:
             return
-        tokens = (*self.subject.block_tokens, *([media["image_token"]] if media else []))
-        for token in tokens:
-            pictures = media is not None and token == media["image_token"]
-            noun = "image" if pictures else "block"
-            which = "" if pictures or len(tokens) == 1 else f" of token {token}"
-            pair = (token,) * 5 + self.words(1) + (token,) * size + self.words(3)
-            first = Step((self.opening(lead) + pair,), self.images(5, size) if pictures else None)
-            yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(4 + self.subject.tail)))
-            turn = self.words(2) + (token,) * size + self.words(2)
-            second = Step((turn,), self.images(size) if pictures else None)
-            steps = (
-                Step((self.opening(lead + 6),)),
-                *self.decode(2),
-                second,
-                *self.decode(4 + self.subject.tail),
-            )
-            yield Scenario(f"{noun}{which} in a second turn", steps, needs_driver=pictures)
+        several = len(self.subject.block_tokens) + bool(media) > 1
+        for token in self.subject.block_tokens:
+            runs = (token,) * 5, (token,) * size, (token,) * size
+            yield from self.in_turns(f" of token {token}" if several else "", lead, runs)
+        if media:
+            pair, last = (images.made_up(media, n, self.random) for n in ([5, size], [size]))
+            found = [*images.split(pair, media), *images.split(last, media)]
+            own = [images.placeholders(media, image) for image in found]
+            if lead + len(own[0] + own[1]) + 8 + self.subject.tail <= self.subject.capacity:
+                yield from self.in_turns("", lead, own, pair, last)
         if media and media["audio_token"] is not None:
             frames = min(size, 24)
             ids = self.opening(lead) + (media["audio_token"],) * frames + self.words(2)
@@ -202,16 +198,22 @@ class _Writer:
         start = int(self.random.integers(len(self.pool)))
         return tuple(self.pool.take(range(start, start + count), mode="wrap").tolist())
 
-    def images(self, *sizes: int) -> MediaInputs:
-        assert self.subject.media
-        shape = (len(sizes), max(sizes) + 1)
-        real = np.arange(shape[1]) < np.array(sizes)[:, None]
-        pixels = self.random.random((*shape, self.subject.media["patch_width"]), np.float32)
-        positions = self.random.integers(_PATCH_GRID, size=(*shape, 2))
-        return {
-            PIXELS: pixels * real[..., None],
-            PATCH_POSITIONS: np.where(real[..., None], positions, -1),
-        }
+    def in_turns(
+        self,
+        which: str,
+        lead: int,
+        runs: Sequence[tuple[int, ...]],
+        pair: MediaInputs | None = None,
+        last: MediaInputs | None = None,
+    ) -> Iterator[Scenario]:
+        """Two blocks or images in a first turn, and a third in the second turn of another."""
+        noun, tail = "image" if pair else "block", 4 + self.subject.tail
+        both = runs[0] + self.words(1) + runs[1] + self.words(3)
+        first = Step((self.opening(lead) + both,), pair)
+        yield Scenario(f"adjacent {noun}s{which}", (first, *self.decode(tail)))
+        second = Step((self.words(2) + runs[2] + self.words(2),), last)
+        steps = Step((self.opening(lead + 6),)), *self.decode(2), second, *self.decode(tail)
+        yield Scenario(f"{noun}{which} in a second turn", steps, needs_driver=bool(last))
 
 
 def _in_turns(texts: Sequence[tuple[int, ...]], turns: Sequence[Sequence[int]]) -> tuple[Step, ...]:

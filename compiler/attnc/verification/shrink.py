@@ -19,6 +19,7 @@ from attnc.ir.attention import Layer
 from attnc.ir.experts import Experts, Stack
 from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Checkpoint, Encoder, Model
+from attnc.ir.patches import AttendPatches
 from attnc.ir.program import Program, Tensor, Weight
 from attnc.ir.recurrent import Convolve, Recur
 from attnc.runtime.session import Array
@@ -47,7 +48,7 @@ def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Mode
     folder.mkdir()
     random = np.random.default_rng(0)
     arrays = {
-        weight.name: (mean + spread * _noise(random, weight, on_grid)).astype(np.float32)
+        weight.name: np.asarray(mean + spread * _noise(random, weight, on_grid), np.float32)
         for weight, (mean, spread) in _distributions(model).items()
     }
     for tensor in (tensor for program in model.programs for tensor in program.tensors):
@@ -59,10 +60,10 @@ def with_random_checkpoint(model: Model, folder: Path, *, on_grid: bool) -> Mode
 
 
 def _with_small_ids(model: Model) -> Model:
-    encoders = [e for e in (model.media.image, model.media.audio) if e] if model.media else []
+    of_media = (token for encoder in model.encoders for token in (encoder.token, *encoder.marker))
     blocks = masks.blocks_of(*(node for g in model.groups for node in (g.mask, g.bias)))
     in_blocks = (t for block in blocks if isinstance(block, masks.Runs) for t in block.tokens)
-    special = sorted({*in_blocks, *(e.token for e in encoders), *model.stop_tokens})
+    special = sorted({*in_blocks, *of_media, *model.refused, *model.stop_tokens})
     small = {token: 1 + index % (model.vocab - 1) for index, token in enumerate(special)}
 
     groups = {
@@ -73,7 +74,8 @@ def _with_small_ids(model: Model) -> Model:
     layers = tuple(attending.get(layer.index, layer) for layer in model.layers)
 
     def moved(encoder: Encoder) -> Encoder:
-        return replace(encoder, token=small[encoder.token])
+        marker = tuple(small[token] for token in encoder.marker)
+        return replace(encoder, token=small[encoder.token], marker=marker)
 
     media = model.media and replace(
         model.media,
@@ -82,7 +84,8 @@ def _with_small_ids(model: Model) -> Model:
     )
     stop_tokens = tuple(small[token] for token in model.stop_tokens)
     decoder = _with_layers(model.decoder, attending)
-    tokens = replace(model, stop_tokens=stop_tokens, pad_token=None)
+    refused = tuple(small[token] for token in model.refused)
+    tokens = replace(model, stop_tokens=stop_tokens, pad_token=None, refused=refused)
     return replace(tokens, layers=layers, decoder=decoder, media=media)
 
 
@@ -113,8 +116,8 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     gains: dict[Tensor, float] = {}
     for tensor in tensors:
-        if isinstance(tensor.op, ops.Attend):
-            group = tensor.op.layer.group
+        if isinstance(op := tensor.op, ops.Attend | AttendPatches):
+            group = op.layer.group if isinstance(op, ops.Attend) else op.group
             natural = abs(group.scale) * math.sqrt(group.head_dim) or 1.0
             gains |= dict.fromkeys(tensor.inputs[:2], math.sqrt(_SCORE_SPREAD / natural))
     head = next((t for t in model.decoder.tensors[::-1] if isinstance(t.op, ops.Linear)), None)
@@ -150,6 +153,9 @@ def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:
                 found |= dict.fromkeys(_constants_behind(tensor.inputs[3]), _SLOW_DECAY)
             case ops.Constant(Weight() as weight):
                 found[weight] = 1.0, 0.05
+            case ops.Elementwise("max" | "min" as operator):  # bounds, which cut off the extremes
+                bounds = (w for x in tensor.inputs if not x.inputs for w in x.op.weights)
+                found |= dict.fromkeys(bounds, (-2.0 if operator == "max" else 2.0, 0.1))
         if isinstance(tensor.op, ops.Linear | ops.Norm | Convolve) and tensor.op.bias:
             found[tensor.op.bias] = 0, 0.3 * gain
     return found

@@ -34,8 +34,19 @@ class Rope(Shared):
 
 def tables(b: Builder, rope: Rotation, positions: Value, element: Element) -> tuple[Value, Value]:
     """The cosines and the sines, with one more axis than `positions`."""
-    column = b("Unsqueeze", b.cast(positions, "f32"), [-1])
-    angles = b("Mul", column, b.const(list(rope.frequencies), "f32"))
+    return _tables(b, rope, b("Unsqueeze", b.cast(positions, "f32"), [-1]), element)
+
+
+def tables_by_axis(
+    b: Builder, rope: Rotation, positions: Value, element: Element
+) -> tuple[Value, Value]:
+    """The same from positions whose last axis has t, y and x."""
+    followed = b("Gather", b.cast(positions, "f32"), [*rope.axes] or [0], axis=-1)
+    return _tables(b, rope, followed, element)
+
+
+def _tables(b: Builder, rope: Rotation, positions: Value, element: Element) -> tuple[Value, Value]:
+    angles = b("Mul", positions, b.const(list(rope.frequencies), "f32"))
 
     def table(op: str) -> Value:
         value = b(op, angles)

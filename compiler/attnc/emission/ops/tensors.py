@@ -12,11 +12,13 @@ from attnc.ir.adapters import LowRank
 from attnc.ir.attention import Rotation
 from attnc.ir.experts import Experts
 from attnc.ir.head_linear import HeadLinear
+from attnc.ir.indices import Indices, WithoutMedia
 from attnc.ir.runs import Rotate
 from attnc.lowering.experts import FusedExperts
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import Copy, Instruction
 from attnc.lowering.skip_norms import NormOfSkip, SkipNorm
+from attnc.lowering.towers import Clip
 
 _ELEMENTWISE = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "min": "Min", "max": "Max"}
 _COMPARISONS = {"<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
@@ -27,6 +29,7 @@ class TensorEmitter:
         self.b = b
         self.weights = Weights(b, plan.storage)
         self._instructions = plan.instructions
+        self.placeholders = [encoder.token for encoder in plan.model.encoders]
         self.norms_of_sums: dict[Value, Value] = {}
         self._casts: dict[tuple[Value, Element], Value] = {}
         self._optional: dict[str, Value] = {}
@@ -110,6 +113,12 @@ def _elementwise(e: TensorEmitter, i: Instruction, op: p.Elementwise, x: Value, 
     return e.narrowed(i, e.b(_ELEMENTWISE[op.operator], x, y))
 
 
+def _without_media(e: TensorEmitter, i: Instruction, op: WithoutMedia, tokens: Value) -> Value:
+    for placeholder in e.placeholders:
+        tokens = e.b("Where", e.b("Equal", tokens, placeholder), op.token, tokens)
+    return tokens
+
+
 def _rotate(e: TensorEmitter, i: Instruction, op: Rotate, x: Value, positions: Value) -> Value:
     b, angles = e.b, e.angles(op.rotation, positions, i.compute)
     x = rope.rotated(
@@ -179,13 +188,16 @@ def _skip_norm(e: TensorEmitter, i: Instruction, op: SkipNorm, x: Value, skip: V
 
 # Each takes the emitter, the instruction, its operation, and its operands as `compute`.
 _EMITTERS: Mapping[type, Callable[..., Value]] = {
+    Clip: lambda e, i, op, x, low, high: e.b("Clip", x, low, high),
     Copy: lambda e, i, op, x: x,
     Experts: _experts,
     FusedExperts: _experts,
     HeadLinear: _head_linear,
+    Indices: lambda e, i, op, x: e.b("Reshape", x, [-1]),
     LowRank: _low_rank,
     NormOfSkip: lambda e, i, op, total: e.narrowed(i, e.norms_of_sums[total]),
     SkipNorm: _skip_norm,
+    WithoutMedia: _without_media,
     p.Activation: _activation,
     p.Elementwise: _elementwise,
     p.Linear: lambda e, i, op, x: e.weights.linear(i.tensor, x),

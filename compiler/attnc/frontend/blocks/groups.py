@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from attnc import limits
 from attnc.diagnostics import error
@@ -77,5 +76,7 @@ def _rotation(evaluator: Evaluator, given: Given, written: int, head_dim: int) -
         return None
     if (turned := 2 * len(rotation.frequencies)) > written:
         raise error(f"this rotation turns {turned} elements, but a head has {written}", given.span)
+    if head_dim % rotation.parts:
+        raise error(f"{rotation.parts} parts do not divide a head of {head_dim}", given.span)
     # Frequencies that were listed for the written size must still fit a shrunk head.
-    return replace(rotation, frequencies=rotation.frequencies[: head_dim // 2])
+    return rotation.shortened(head_dim // 2)

@@ -17,12 +17,12 @@ FIELDS: Mapping[str, tuple[str, ...]] = {
     "model": (
         *("decoder", "layers", "weights", "revision"),
         *("adapter", "adapter_revision", "switchable_adapters"),
-        *("positions", "media", "stop_tokens", "pad_token", "ignore"),
+        *("positions", "media", "stop_tokens", "pad_token", "placeholders", "ignore"),
     ),
     "cache": ("capacity", "form", "needs"),
     "target": (
         *("provider", "ort", "genai", "opset", "dtype"),
-        *("quant", "quant_overrides", "contrib", "cache_dtype"),
+        *("quant", "quant_overrides", "contrib", "cache_dtype", "text_only"),
     ),
 }
 REQUIRED: Mapping[str, Mapping[str, str]] = {

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from attnc import limits
 from attnc.diagnostics import Span, error
+from attnc.frontend.blocks import placeholders
 from attnc.frontend.blocks.adapters import read_adapters
 from attnc.frontend.blocks.fields import Fields
 from attnc.frontend.blocks.soundness import problems
@@ -39,7 +40,7 @@ _DECODER = kind("a decoder, or its `forward` function", lambda v: isinstance(v, 
 
 
 def read_model(
-    evaluator: Evaluator, spec: File, folder: Path, options: Options
+    evaluator: Evaluator, spec: File, folder: Path, options: Options, text_only: bool = False
 ) -> tuple[Model, Mapping[str, Span]]:
     blocks = spec.module.blocks("model")
     if not blocks:
@@ -53,11 +54,17 @@ def read_model(
     stop_tokens = fields.get("stop_tokens", TOKENS) or ()
     pad_token = fields.get("pad_token", INDEX)
     ignored = fields.get("ignore", IGNORED) or ()
+    taken = {encoder.token for encoder in media.encoders} if media else set()
+    refused = {*(fields.get("placeholders", TOKENS) or ())} - taken
+    renames = media.renames if media else ()
+    if text_only and media:
+        refused, ignored, media = refused | taken, (*ignored, *placeholders.unused(media)), None
+    layers = layers and placeholders.without_blocks(layers, refused)
     checkpoint = _checkpoint(fields, folder, options)
     adapter, switchable = read_adapters(fields, folder, options)
     if layers and decoder:
         decoder = decoder if isinstance(decoder, Decoder) else Decoder(decoder)
-        span, trace = fields.spans["decoder"], Trace(takes_media=media is not None)
+        span, trace = fields.spans["decoder"], Trace(levels=media.image.levels if media else 0)
         with fields.gathering(), evaluator.tracing(trace), evaluator.inside(decoder.context):
             tokens = evaluator.input("tokens", 0, span)
             logits = evaluator.apply(decoder.forward, [tokens, layers], span)
@@ -69,9 +76,10 @@ def read_model(
                 checkpoint=checkpoint,
                 stop_tokens=stop_tokens,
                 ignored=(*decoder.ignored, *ignored),
-                renames=decoder.renames,
+                renames=(*decoder.renames, *renames),
                 span=blocks[0].name.span,
                 pad_token=pad_token,
+                refused=tuple(sorted(refused)),
                 adapter=adapter,
                 switchable=switchable,
             )

@@ -55,6 +55,7 @@ class _Written:
     quant_overrides: tuple[tuple[str, Quant], ...] = ()
     contrib: bool | None = None
     cache_dtype: StateType | None = None
+    text_only: bool = False
     spans: Mapping[str, Span] = field(default_factory=dict)
 
 
@@ -97,6 +98,7 @@ def _read(evaluator: Evaluator, spec: File, block: tree.Block, pinned: bool) -> 
         quant_overrides=fields.read("quant_overrides", _quant_overrides) or (),
         contrib=fields.get("contrib", FLAG),
         cache_dtype=fields.word("cache_dtype", "cache dtype", CACHE_DTYPES),
+        text_only=fields.get("text_only", FLAG) or False,
         spans=fields.spans,
     )
     fields.stop_if_any()
@@ -114,10 +116,11 @@ def _overridden(written: _Written, options: Options) -> _Written:
             changes[name] = choose(name, str(given[name]), choices)
     if given.get("cache_dtype") is not None:
         changes["cache_dtype"] = choose("cache dtype", str(given["cache_dtype"]), CACHE_DTYPES)
-    if given.get("contrib") is not None:
-        if not isinstance(given["contrib"], bool):
-            raise error(f"`contrib` must be True or False, not {given['contrib']!r}")
-        changes["contrib"] = given["contrib"]
+    for name in ("contrib", "text_only"):
+        if given.get(name) is not None:
+            if not isinstance(given[name], bool):
+                raise error(f"`{name}` must be True or False, not {given[name]!r}")
+            changes[name] = given[name]
     for name in ("ort", "genai"):
         if given.get(name) is not None:
             if not isinstance(given[name], str):

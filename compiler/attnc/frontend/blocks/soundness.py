@@ -7,8 +7,10 @@ from itertools import zip_longest
 
 from attnc.diagnostics import AttncError, Span, error
 from attnc.ir import masks
+from attnc.ir.indices import are_tokens
 from attnc.ir.model import Model
-from attnc.ir.program import Attend, Input, Lookup, Tensor, Weight, WithMedia
+from attnc.ir.patches import PatchGrid
+from attnc.ir.program import Attend, Input, Lookup, Slice, Tensor, Weight, WithMedia
 
 
 def problems(
@@ -20,6 +22,7 @@ def problems(
         next(_order(model, places, spans["decoder"]), None),
         next(_repeated_states(model, places), None),
         *_media(model, places, spans),
+        *_rotations(model),
         *_vocabulary(model, places),
         *(() if shrunk else _token_ids(model, spans)),
     ]
@@ -83,13 +86,34 @@ def _media(
         yield error(message, places[join])
     for name, encoder in (("image", model.media.image), ("audio", model.media.audio)):
         if encoder and (width := encoder.program.result.width) != join.width:
-            message = f"the {name} encoder gives width {width}, but embeddings have {join.width}"
+            own, wanted = width // encoder.levels, join.inputs[0].width
+            message = f"the {name} encoder gives width {own}, but embeddings have {wanted}"
             yield error(message, spans["media"])
+    if (levels := model.media.image.levels) > 1:
+        used = {
+            t.op.start // t.width for t in tensors if isinstance(t.op, Slice) and join in t.inputs
+        }
+        if unused := min(set(range(levels)) - used, default=None):
+            message = f"the decoder does not use level {unused} of the encoder's features"
+            yield error(message, spans["media"], f"call `add_media(x, {unused})` where it enters")
+
+
+def _rotations(model: Model) -> Iterator[AttncError]:
+    gridded = not model.media or isinstance(model.media.image.layout, PatchGrid)
+    for group in model.groups:
+        if group.rope and group.rope.parts > 1:
+            yield error("only an encoder's rotation can have `parts`", group.at("rope"))
+        elif group.rope and group.rope.axes and not gridded:
+            hint = "the runtime finds the rows and columns of an image's tokens in its grid"
+            message = "a decoder's rotation with axes needs an encoder with `patch_grid` inputs"
+            yield error(message, group.at("rope"), hint)
+        elif group.rope and group.rope.axes and model.media:
+            yield error("only an encoder's rotation can have axes", group.at("rope"))
 
 
 def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
     for tensor in model.decoder.tensors:
-        if not isinstance(tensor.op, Lookup) or tensor.inputs[0].op != Input("tokens"):
+        if not isinstance(tensor.op, Lookup) or not are_tokens(tensor.inputs[0]):
             continue
         if (table := tensor.op.table).shape[0] < model.vocab:
             yield error(
@@ -103,10 +127,10 @@ def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncEr
 
 def _token_ids(model: Model, spans: Mapping[str, Span]) -> Iterator[AttncError]:
     uses = [(token, spans["stop_tokens"]) for token in model.stop_tokens]
+    uses += [(token, spans.get("placeholders") or spans["media"]) for token in model.refused]
     if model.pad_token is not None:
         uses.append((model.pad_token, spans["pad_token"]))
-    if model.media:
-        uses += [(e.token, spans["media"]) for e in (model.media.image, model.media.audio) if e]
+    uses += [(token, spans["media"]) for e in model.encoders for token in (e.token, *e.marker)]
     for group in model.groups:
         for name, formula in (("mask", group.mask), ("bias", group.bias)):
             runs = (b for b in masks.blocks_of(formula) if isinstance(b, masks.Runs))

@@ -13,6 +13,8 @@ from attnc.frontend.builtins import (
     experts,
     formulas,
     head_linear,
+    media,
+    patches,
     recurrent,
     runs,
     tensors,
@@ -214,4 +216,6 @@ BUILTINS: Mapping[str, Value] = {
     **recurrent.LIBRARY,
     **head_linear.LIBRARY,
     **decoders.LIBRARY,
+    **media.LIBRARY,
+    **patches.LIBRARY,
 }

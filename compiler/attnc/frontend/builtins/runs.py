@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from attnc.diagnostics import error
 from attnc.frontend.builtins.tensors import make, row_or_weight, run_length
 from attnc.frontend.calls import Call, Library
@@ -81,8 +79,11 @@ def rotate(call: Call) -> Value:
     if isinstance(given.value, Function):
         given = Given(call.evaluator.apply(given.value, [per], given.span), given.span)
     rotation = instance("a rotation, or a function that gives one", Rotation).take(given, "`rope`")
+    if rotation.axes or rotation.parts > 1:
+        hint = "make it the `rope` of the attention group"
+        raise error("`rotate` takes no rotation with axes or parts", given.span, hint)
     if call.evaluator.shrink:  # frequencies that were listed for the full size
-        rotation = replace(rotation, frequencies=rotation.frequencies[: max(per // 2, 1)])
+        rotation = rotation.shortened(max(per // 2, 1))
     if (turned := 2 * len(rotation.frequencies)) > per:
         raise error(f"this rotation turns {turned} elements, but a run has {per}", given.span)
     return make(call, runs.Rotate(rotation, per), x.width, x, _positions(call))

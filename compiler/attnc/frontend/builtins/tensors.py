@@ -25,7 +25,10 @@ from attnc.frontend.kinds import (
 )
 from attnc.frontend.values import Builtin, Value, describe, is_number
 from attnc.ir import program as ops
-from attnc.ir.attention import Layer, PlainLayer
+from attnc.ir.attention import Group, Layer, PlainLayer
+from attnc.ir.indices import Indices
+from attnc.ir.masks import blocks_of
+from attnc.ir.patches import AttendPatches
 from attnc.ir.program import Tensor, Weight
 from attnc.ir.runs import Concat, Spread
 
@@ -93,18 +96,27 @@ def run_length(call: Call, x: Tensor) -> int:
 @LIBRARY.function("name", "shape")
 def weight(call: Call) -> Value:
     shape = call.get("shape", list_of("a list of positive whole numbers", COUNT))
-    if not 1 <= len(shape) <= 4:
-        raise error(f"a weight has 1 to 4 axes, not {len(shape)}", call.at("shape"))
+    if len(shape) > 5:
+        raise error(f"a weight has at most 5 axes, not {len(shape)}", call.at("shape"))
     return named_weight(call, call.get("name", TEXT), *shape)
 
 
-@LIBRARY.function("indices", "table")
+@LIBRARY.function("indices", "table", width=None)
 def lookup(call: Call) -> Value:
-    indices, table = call.get("indices", INDICES), call.get("table", WEIGHT)
+    given, table = call.given["indices"].value, call.get("table", WEIGHT)
+    if isinstance(given, Tensor) and given.width == 1 and given.has_rows:
+        indices = make(call, Indices(), 0, given)
+    else:
+        indices = call.get("indices", INDICES)
     if len(table.shape) < 2:
         raise error("a table needs at least two axes, [rows, width]", call.at("table"))
     row = Given(math.prod(table.shape[1:]), call.at("table"))
     width = COUNT.take(row, "the width of a table's row")
+    if stated := call.get("width", optional(COUNT)):
+        if stated not in (math.prod(table.shape[axis:]) for axis in range(1, len(table.shape))):
+            message = f"no last axes of the shape {list(table.shape)} hold {stated} numbers"
+            raise error(message, call.at("width"))
+        width = stated
     return make(call, ops.Lookup(table), width, indices)
 
 
@@ -121,6 +133,23 @@ def linear(call: Call) -> Value:
     transposed = call.get("transposed", FLAG)
     matrix = named_part(call, "weight", *((x.width, width) if transposed else (width, x.width)))
     bias = named_part(call, "bias", width) if call.get("bias", FLAG) else None
+    return make(call, ops.Linear(matrix, bias, transposed), width, x)
+
+
+@LIBRARY.function("x", "matrix", bias=None, transposed=False)
+def matmul(call: Call) -> Value:
+    x, matrix = call.get("x", TENSOR), call.get("matrix", WEIGHT)
+    bias, transposed = call.get("bias", optional(WEIGHT)), call.get("transposed", FLAG)
+    if len(shape := matrix.shape) < 2 or (transposed and len(shape) > 2):
+        raise error(f"a weight of shape {list(shape)} is no matrix here", call.at("matrix"))
+    width, columns = shape[::-1] if transposed else (shape[0], math.prod(shape[1:]))
+    if columns != x.width:
+        message = f"`x` has width {x.width}, but a matrix of shape {list(shape)} takes {columns}"
+        raise error(message, call.at("matrix"))
+    if bias and bias.shape != (width,):
+        raise error(
+            f"`bias` has the shape {list(bias.shape)}, but needs [{width}]", call.at("bias")
+        )
     return make(call, ops.Linear(matrix, bias, transposed), width, x)
 
 
@@ -168,6 +197,9 @@ def attend(call: Call) -> Value:
         message = f'layer {plain.index} is the text "{plain.name}", so it does not attend'
         hint = "test `layer.attends` first, or put an attention group in its place in `layers`"
         raise error(message, call.span, hint)
+    trace = call.evaluator.trace
+    if isinstance(alone := call.given["layer"].value, Group) and trace and trace.of_patches:
+        return _attend_patches(call, alone)
     layer = call.get("layer", instance("one of the decoder's `layers`", Layer))
     group = layer.group
     value_dim = call.get("value_dim", optional(whole(1, group.head_dim))) or group.head_dim
@@ -184,17 +216,7 @@ def attend(call: Call) -> Value:
     if layer.lender is None and len(passed) < 2 and not latent:
         message = f"layer {layer.index} owns a cache, so it needs `key` and `value`"
         raise error(message, call.span)
-    inputs = []
-    for name in ("query", *passed):
-        inputs.append(tensor := call.get(name, TENSOR))
-        heads = group.heads if name == "query" else group.kv_heads
-        size = value_dim if name == "value" else group.head_dim
-        if tensor.width != heads * size:
-            raise error(
-                f"`{name}` has width {tensor.width}, but group `{group.name}` needs "
-                f"{heads * size}: {heads} heads of {size}",
-                call.at(name),
-            )
+    inputs = [_heads(call, name, group, value_dim) for name in ("query", *passed)]
     sinks = call.get("sinks", optional(WEIGHT))
     if sinks and sinks.shape != (group.heads,):
         message = f"`sinks` has the shape {list(sinks.shape)}, but needs [{group.heads}]"
@@ -209,15 +231,36 @@ def attend(call: Call) -> Value:
     return make(call, ops.Slice(0, group.head_dim), group.heads * value_dim, result)
 
 
+def _attend_patches(call: Call, group: Group) -> Tensor:
+    for name in ("sinks", "value_dim", "latent"):
+        if call.given[name].value is not None:
+            raise error(f"an encoder's attention takes no `{name}`", call.at(name))
+    if group.scores:
+        raise error("an encoder's attention gives no `scores`", group.at("scores"))
+    for name, formula in (("mask", group.mask), ("bias", group.bias)):
+        if blocks_of(formula):
+            hint = "it sees one image at a time, and `q` and `k` count that image's patches"
+            raise error(f"an encoder's {name} cannot use blocks", group.at(name), hint)
+    inputs = [_heads(call, name, group, group.head_dim) for name in ("query", "key", "value")]
+    return make(call, AttendPatches(group), inputs[0].width, *inputs)
+
+
+def _heads(call: Call, name: str, group: Group, value_dim: int) -> Tensor:
+    tensor = call.get(name, TENSOR)
+    heads = group.heads if name == "query" else group.kv_heads
+    size = value_dim if name == "value" else group.head_dim
+    if tensor.width != heads * size:
+        raise error(
+            f"`{name}` has width {tensor.width}, but group `{group.name}` needs "
+            f"{heads * size}: {heads} heads of {size}",
+            call.at(name),
+        )
+    return tensor
+
+
 def _widened(call: Call, value: Tensor, heads: int, head_dim: int) -> Tensor:
     """genai and the kernels want a value as wide as its key. The filling is cut from the result."""
     own = value.width // heads
     first = make(call, ops.Slice(0, own), heads, value)
     filling = make(call, Spread(head_dim - own, 1), heads * (head_dim - own), first)
     return make(call, Concat(heads), heads * head_dim, value, filling)
-
-
-@LIBRARY.function("x")
-def with_media(call: Call) -> Value:
-    x, trace = call.get("x", TENSOR), call.evaluator.trace
-    return make(call, ops.WithMedia(), x.width, x) if trace and trace.takes_media else x

@@ -10,8 +10,9 @@ from attnc.diagnostics import error
 from attnc.prompts.encoder import Encoder
 from attnc.prompts.templates import Messages
 from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.images import GRIDS, PATCH_POSITIONS, PIXELS, described
 from attnc.runtime.libraries import genai, reporting
-from attnc.runtime.media import PATCH_POSITIONS, PIXELS, SAMPLES
+from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import MediaInputs
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
@@ -55,12 +56,8 @@ def with_placeholders(
                 f"the model in {session.folder} takes no {kind}",
                 hint="only a spec with `media` compiles the graphs for images and audio",
             )
-        if (marker := encoder.spelling(token)) is None:
-            raise error(
-                f"{session.folder / 'tokenizer.json'} has no special token {token}, which the "
-                "model takes as a placeholder",
-                hint="check the spec's `media` against the checkpoint's tokenizer",
-            )
+        tokens = described(media)["marker"] if media and kind == "image" else [token]
+        marker = "".join(_spelt(session, encoder, each) for each in tokens)
         placed = prompt.count(marker)
         if placed not in (0, count):
             raise error(
@@ -69,6 +66,16 @@ def with_placeholders(
             )
         prompt = marker * (count - placed) + prompt
     return prompt
+
+
+def _spelt(session: GenaiSession, encoder: Encoder, token: int) -> str:
+    if (text := encoder.spelling(token)) is None:
+        raise error(
+            f"{session.folder / 'tokenizer.json'} has no special token {token}, which the "
+            "model takes as a placeholder",
+            hint="check the spec's `media` against the checkpoint's tokenizer",
+        )
+    return text
 
 
 def _check_image(path: Path) -> None:
@@ -102,6 +109,6 @@ def _processed(
             images=genai().Images.open(*map(str, images)) if images else None,
             audios=genai().Audios.open(str(audio)) if audio else None,
         )
-    wanted = {PIXELS, PATCH_POSITIONS, SAMPLES} & set(tensors.keys())
+    wanted = {PIXELS, PATCH_POSITIONS, GRIDS, SAMPLES} & set(tensors.keys())
     media = {name: tensors[name].as_numpy().copy() for name in wanted}
     return tensors["input_ids"].as_numpy()[0].tolist(), media
