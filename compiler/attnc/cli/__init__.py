@@ -13,6 +13,7 @@ import typer
 from attnc._version import __version__
 from attnc.cli.common import show
 from attnc.diagnostics import AttncError, Diagnostic
+from attnc.signals import unwinding
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = [
@@ -72,7 +73,8 @@ def main(arguments: list[str] | None = None) -> None:
         local = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
         sys.stdout.reconfigure(encoding="utf-8" if local else None, errors="replace")
     try:
-        app(arguments, prog_name="attnc")
+        with unwinding():
+            app(arguments, prog_name="attnc")
     except AttncError as refusal:
         show(refusal.diagnostics)
         sys.exit(1)

@@ -74,7 +74,6 @@ def _described(config: Mapping[str, Any], graph: ir.Graph) -> Foreign:
         capacity=capacity,
         vocab=model["vocab_size"],
         fixed_buffers=shared,
-        caches=[],
         windows=sorted(window for window in windows if 0 < window < capacity),
         block_tokens=[],
         prefix=0,
