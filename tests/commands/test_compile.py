@@ -206,13 +206,13 @@ def test_each_stop_token_stops_genai(handmade):
         assert generator.is_done() == stops
 
 
-def test_no_weights_leaves_no_stale_data(handmade):
+def test_no_weights_writes_the_same_graph(handmade):
     graph = contents(attnc.compile(handmade.spec, handmade.out).folder)["model.onnx"]
-    bare = attnc.compile(handmade.spec, handmade.out, no_weights=True, weights="owner/absent")
-    assert "removed the old model.onnx.data" in str(*bare.warnings)
-    assert sorted(contents(handmade.out)) == ["attnc.json", "genai_config.json", "model.onnx"]
-    assert contents(handmade.out)["model.onnx"] == graph
-    assert manifest.read(handmade.out)["weights"] is None
+    bare = handmade.root / "bare"
+    attnc.compile(handmade.spec, bare, no_weights=True, weights="owner/absent")
+    assert sorted(contents(bare)) == ["attnc.json", "genai_config.json", "model.onnx"]
+    assert contents(bare)["model.onnx"] == graph
+    assert manifest.read(bare)["weights"] is None
 
 
 def test_replacing_another_precision_is_said(handmade):

@@ -213,7 +213,7 @@ def test_the_checkpoints_own_folder_keeps_its_files(handmade):
     (handmade.folder / "merges.txt").write_text("a b")
     before = contents(handmade.folder)
     attnc.compile(handmade.spec, handmade.folder)
-    attnc.compile(handmade.spec, handmade.folder, no_weights=True, weights="owner/other")
+    attnc.compile(handmade.spec, handmade.folder, quant="int8")
     assert before.items() < contents(handmade.folder).items()
 
 

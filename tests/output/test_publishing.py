@@ -9,7 +9,6 @@ import yaml
 
 import attnc
 from attnc import manifest
-from attnc.output.publishing import public_name
 from tests.support.built import command
 from tests.support.handmade import contents, random_tensors
 from tests.support.tiny import tiny
@@ -96,7 +95,7 @@ def test_a_file_that_the_user_wrote_or_edited_stays(tuned, name, when):
     (tuned.out / name).write_text("mine")
     assert name in " ".join(attnc.compile(tuned.spec, tuned.out, quant="int8").notes)
     assert ("spec" in manifest.read(tuned.out)) != name.startswith("spec")
-    attnc.compile(tuned.spec, tuned.out, no_weights=True)
+    attnc.compile(tuned.spec, tuned.out)
     assert contents(tuned.out)[name] == b"mine"
 
 
@@ -126,14 +125,6 @@ def test_names_stay_text_in_the_card(handmade):
 def test_a_checkpoints_odd_card_declares_nothing(handmade, card):
     (handmade.folder / "README.md").write_text(card)
     assert "license" not in front_matter(attnc.compile(handmade.spec, handmade.out).folder)
-
-
-@pytest.mark.parametrize(
-    "path",
-    ["/home/me/tuned", r"C:\Users\me\tuned", r"\\host\share\tuned", "~/tuned", "../me/tuned/"],
-)
-def test_a_path_is_known_by_its_last_name(path):
-    assert public_name(path) == "tuned" and public_name("owner/tuned") == "owner/tuned"
 
 
 def test_an_empty_folder_name_is_refused(handmade, monkeypatch, capsys):

@@ -33,9 +33,10 @@ from attnc.diagnostics import Diagnostic, error, warning
 from attnc.frontend.load import load
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, choose
-from attnc.output import contents, transformers_js
+from attnc.output import contents, losses, transformers_js
 from attnc.output.folder import Data, Folder, claim
-from attnc.output.publishing import public_name
+from attnc.output.privacy import last_name
+from attnc.output.publishing import SPEC_FOLDER
 from attnc.reports import summary
 
 _LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
@@ -79,7 +80,8 @@ def compile(
     """Compile a spec into the folder `out`, by default `out/<spec name>`.
 
     The folder changes in one step, and only in files that attnc wrote. Its data file is kept if
-    the weights are the same. With `no_weights`, no data file is written and nothing is downloaded.
+    the weights are the same. With `no_weights`, no data file is written, nothing is downloaded,
+    and a folder that holds a finished model is refused.
     `layout` is `genai`, the default, or `transformers.js`.
     Raises `AttncError` if the spec, the checkpoint or the folder is refused.
     """
@@ -111,6 +113,14 @@ def compile_all(
         for n in calls
     }
     return {n: compile_plan(plans[n], folder / n, no_weights, layout, calls[n]) for n in calls}
+
+
+def compile_to_run(spec: StrPath, options: Options) -> Compiled:
+    """Into the usual folder, or beside it if that holds a build of another kind."""
+    plan, folder = _plan(spec, None, options, False), _folder(spec, None)
+    if (folder / manifest.FILE).exists() and not losses.same_kind(manifest.read(folder), plan):
+        folder = folder.with_name(f"{folder.name}-run")
+    return compile_plan(plan, folder, False, None, options)
 
 
 def _folder(spec: StrPath, out: StrPath | None) -> Path:
@@ -156,8 +166,9 @@ def compile_plan(
                 adapters = {}, manifest.AdapterKeys()
             stated = model.stated or model
             doubts = disagreements(checkpoint, stated, plan.capacity) if checkpoint else []
-            folder = stack.enter_context(claim(out))
-            doubts += _losses(folder, plan, with_data=data is not None)
+            folder = stack.enter_context(claim(out, _inputs(plan, out)))
+            losses.refuse_loss(folder, plan, with_data=bool(data), finished=options is not None)
+            doubts += losses.replacement_notes(folder, plan)
             tokenizer = _sparing(folder, tokenizer)
             sources = contents.Sources(
                 plan, places, tokenizer, small, weights, data, options, *adapters
@@ -188,18 +199,12 @@ def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
     return replace(tokenizer, files=tokenizer.originals, warnings=(*tokenizer.warnings, told))
 
 
-def _losses(folder: Folder, plan: Plan, with_data: bool) -> Iterator[Diagnostic]:
-    """Weights take long to write, so their loss is never silent."""
-    if not folder.previous:
-        return
-    if (name := manifest.layout_of(folder.previous)["data"]) not in folder.owned:
-        return
-    old, target = folder.previous["contract"], plan.target
-    if not with_data:
-        yield Diagnostic(f"removed the old {name}, which may not fit this graph", level="note")
-    elif (old["dtype"], old["quant"]) != (target.dtype, target.quant):
-        was = old["dtype"] if old["quant"] == "none" else old["quant"]
-        yield Diagnostic(f"replaced the folder's {was} build", level="note")
+def _inputs(plan: Plan, out: Path) -> list[Path]:
+    """What this compile reads. A folder's copy of its spec brings all that lies beside it."""
+    inputs, copies = [plan.spec.path, plan.scales_file], out / SPEC_FOLDER
+    if plan.spec.path.resolve().is_relative_to(copies.resolve()):
+        inputs += copies.rglob("*")
+    return inputs
 
 
 def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:
@@ -221,7 +226,7 @@ def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weight
     tensors = open_weights(folder, plan.model)
     local = local_folder(checkpoint) is not None
     source = manifest.Weights(
-        location=public_name(checkpoint.location) if local else checkpoint.location,
+        location=last_name(checkpoint.location) if local else checkpoint.location,
         revision=None if local else folder.name,
         fingerprint=fingerprint(tensors, storage),
     )

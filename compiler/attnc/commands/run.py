@@ -26,7 +26,8 @@ class Chat:
     """A conversation with a model. Without a chat template, each prompt is text to complete.
 
     `model` is a model folder, or a spec, which is compiled into `out/<spec name>` unless that is up
-    to date. Decoding is greedy unless `sample`, `temperature`, `top_k` or `top_p` is given, and
+    to date, or into `out/<spec name>-run` if that holds a build of another kind.
+    Decoding is greedy unless `sample`, `temperature`, `top_k` or `top_p` is given, and
     then the folder's defaults fill in the rest. `speculate` switches on n-gram speculation.
     `progress` receives warnings and notes. Raises `AttncError`.
     """
@@ -120,9 +121,9 @@ def run(
 
 
 def _compiled(spec: StrPath, options: Options, progress: Progress) -> Path:
-    from attnc.commands.compile import compile
+    from attnc.commands.compile import compile_to_run
 
-    compiled = compile(spec, **options)
+    compiled = compile_to_run(spec, options)
     for warning in compiled.warnings:
         progress(warning)
     if compiled.written:

@@ -13,7 +13,7 @@ from attnc.checkpoints.licence import CARD
 from attnc.checkpoints.tokenizer import Tokenizer
 from attnc.emission import configs, graphs, names
 from attnc.lowering.plan import Plan
-from attnc.output import publishing, transformers_js
+from attnc.output import privacy, publishing, transformers_js
 from attnc.output.card import model_card
 from attnc.output.folder import Data, Folder
 from attnc.output.publishing import as_json
@@ -86,7 +86,7 @@ def _configs(folder: Folder, sources: Sources, copies: Mapping[str, bytes]) -> d
     if config := genai.get("genai_config.json"):
         config["model"]["decoder"]["filename"] = sources.layout["graph"]
     lent = {name for name, content in tokenizer.files.items() if folder.lends(name, content)}
-    copied = {name: publishing.without_paths(name, c) for name, c in tokenizer.files.items()}
+    copied = {name: privacy.public_config(name, c) for name, c in tokenizer.files.items()}
     files = {name: content for name, content in copied.items() if name not in lent}
     if sources.layout["name"] == transformers_js.NAME:
         files |= transformers_js.files(plan, {**copies, **copied}, tokenizer.tokens)
@@ -100,7 +100,7 @@ def _published(
     if sources.options is None or sources.checkpoint is None:
         return {}, []
     spec = publishing.spec_files(sources.plan.spec.path)
-    call = publishing.public_options(sources.options)
+    call = privacy.public_options(sources.options)
     if any(planned.int8 for planned in sources.plan.groups):
         call["scales"] = f"{publishing.SPEC_FOLDER}/cache-scales.json"
         extras[call["scales"]] = sources.plan.scales_file.read_bytes()

@@ -34,10 +34,14 @@ class Data:
 
 @dataclass(frozen=True)
 class Folder:
-    """`previous` is the manifest that the folder holds now, if any."""
+    """`previous` is the manifest that the folder holds now, if any.
+
+    `inputs` are the files that the compile reads. They are the user's, whoever wrote them.
+    """
 
     path: Path
     previous: manifest.Manifest | None
+    inputs: frozenset[Path]
 
     @cached_property
     def owned(self) -> set[str]:
@@ -45,6 +49,7 @@ class Folder:
         if not self.previous:
             return set()
         names = {name for name in self.previous["files"] if not self._behind_a_link(name)}
+        names = {name for name in names if self.path / name not in self.inputs}
         edited = {
             name
             for name, digest in self.previous.get("published", {}).items()
@@ -161,7 +166,7 @@ def _is_graph(name: str) -> bool:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[Folder]:
+def claim(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Folder]:
     """Hold the folder against other compiles. If it is new and stays empty, it is removed again."""
     path = Path(os.path.realpath(path))
     if os.path.lexists(path) and not path.is_dir():
@@ -171,7 +176,7 @@ def claim(path: Path) -> Iterator[Folder]:
         try:
             remove_stale(path, _STAGE)  # which knows its links by the staged files
             shutil.rmtree(path / _STAGE, ignore_errors=True)
-            yield Folder(path, _previous(path))
+            yield Folder(path, _previous(path), frozenset(file.resolve() for file in inputs))
         finally:
             with uninterrupted(), suppress(OSError):
                 shutil.rmtree(path / _STAGE, ignore_errors=True)

@@ -1,18 +1,17 @@
-"""What makes a model folder fit to upload, and keeps this machine's paths out of it."""
+"""What makes a model folder fit to upload: the checkpoint's configs and licence, and the spec."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
 from attnc import manifest
 from attnc.checkpoints.licence import licence_files
 from attnc.checkpoints.tokenizer import CONFIGS
 from attnc.frontend.modules import File, read_files
+from attnc.output.privacy import public_config, public_name
 from attnc.syntax import tree
 from attnc.textfiles import read_json
 
@@ -20,42 +19,7 @@ SPEC_FOLDER = "spec"
 
 # The fields of a spec that name a folder or a file.
 _PLACES = ("weights", "adapter", "switchable_adapters", "scales")
-# transformers saves where it loaded a config or a tokenizer from, under keys like these.
-_SAVED_PATH = re.compile(rb'("\w*(?:_or_path|_file)"\s*:\s*)("(?:[^"\\]|\\.)*")')
-
-
-def public_name(location: str) -> str:
-    """A hub id or a path below some folder as it is, and any other path by its last name."""
-    path = PureWindowsPath(location)  # which reads both systems' paths
-    outside = path.anchor or ".." in path.parts or location.startswith("~")
-    return (path.name or ".") if outside else location
-
-
-def without_paths(name: str, content: bytes) -> bytes:
-    """A config's bytes, changed only where they tell where it was saved from."""
-
-    def shortened(found: re.Match[bytes]) -> bytes:
-        try:
-            value = json.loads(found[2])
-        except ValueError:  # what reads the file reports that
-            return found[0]
-        short = public_name(value)
-        return found[0] if short == value else found[1] + json.dumps(short).encode()
-
-    return _SAVED_PATH.sub(shortened, content) if name.endswith("config.json") else content
-
-
-def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that were given, as JSON data in a fixed order."""
-
-    def public(value: Any) -> Any:
-        if isinstance(value, str | os.PathLike):
-            return public_name(os.fspath(value))
-        if isinstance(value, Mapping):
-            return {key: public(value[key]) for key in sorted(value)}
-        return value if isinstance(value, int) else [public(item) for item in value]
-
-    return {name: public(value) for name, value in sorted(options.items()) if value is not None}
+_COMMENT = re.compile("#.*")
 
 
 def checkpoint_files(checkpoint: Path) -> dict[str, bytes]:
@@ -66,7 +30,7 @@ def checkpoint_files(checkpoint: Path) -> dict[str, bytes]:
             content = path.read_bytes()
             if not content.startswith((b"{\n", b"{\r", b'{"')):
                 content = as_json(read_json(path))
-            configs[name] = without_paths(name, content)
+            configs[name] = public_config(name, content)
     return configs | licence_files(checkpoint)
 
 
@@ -77,6 +41,8 @@ def spec_files(spec: Path) -> dict[str, bytes]:
     blocks = (*main.module.blocks("model"), *main.module.blocks("target"))
     places = [field.value for b in blocks for field in b.fields if field.name.text in _PLACES]
     texts = set(_texts(main, places))
+    given = {str(node.value) for node in texts if isinstance(node, tree.Literal)}
+    private = {path: public_name(path, spec.parent) for path in sorted(given, key=len)[::-1]}
     copies = {}
     for file in files:
         name = Path(file.name).relative_to(spec.parent).as_posix()
@@ -86,11 +52,18 @@ def spec_files(spec: Path) -> dict[str, bytes]:
         own = (node for node in tree.walk(file.module) if node in texts)
         for node in sorted(own, key=lambda node: -node.span.start):
             assert isinstance(node, tree.Literal) and isinstance(node.value, str)
-            if (short := public_name(node.value)) != node.value:
+            if (short := private[node.value]) != node.value:
                 quoted = json.dumps(short, ensure_ascii=False)
                 text = text[: node.span.start] + quoted + text[node.span.end :]
+        text = _COMMENT.sub(lambda comment: _shortened(comment[0], private), text)
         copies[f"{SPEC_FOLDER}/{name}"] = text.encode()
     return copies
+
+
+def _shortened(comment: str, names: Mapping[str, str]) -> str:
+    for path, short in names.items():
+        comment = comment.replace(path.removeprefix("./"), short.removeprefix("./"))
+    return comment
 
 
 def as_json(data: object) -> bytes:
