@@ -10,7 +10,6 @@ from tests.support.tiny import tiny
 CHANGES = [
     ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
     ("llama", {"hidden_act": "gelu", "rms_norm_eps": 0.5}),
-    ("llama", {"quantization_config": {"quant_method": "awq"}}),
     ("llama", {"residual_multiplier": 0.5, "hidden_act": "gelu"}),
     ("mistral", {"sliding_window": 9}),
     ("gemma2", {"attn_logit_softcapping": 77.0, "final_logit_softcapping": 99.0}),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc.checkpoints import mxfp4, stacks
+from attnc.checkpoints import stacks
 from attnc.checkpoints.datafile import write_data
+from attnc.checkpoints.formats import mxfp4
 from attnc.checkpoints.tensors import open_checkpoint
 from attnc.frontend.load import load
 from tests.support.kv import refusal, transcript

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from attnc.checkpoints import peft
+from attnc.checkpoints.computed import like
 from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.merging import Merged, factor_rows
 from attnc.checkpoints.peft import Adapter, Factors
@@ -77,8 +78,8 @@ def open_weights(folder: Path, model: Model) -> Tensors:
         entries[HEAD] = entries[changes.table.name]
     entries |= changes.saved
     for name, factors in changes.factors.items():
-        flipped = _flipped(model, name, factors)
-        entries[name] = Merged(**vars(entries[name]), factors=factors, flipped=flipped)
+        own = entries[name]
+        entries[name] = Merged(*like(own, own.shape), own, factors, _flipped(model, name, factors))
     if changes.table and HEAD not in (weight.name for weight in model.weights):
         del entries[HEAD]
     return replace(tensors, entries=entries, notes=(*tensors.notes, *changes.notes))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints import mxfp4
+from attnc.checkpoints.formats import mxfp4
 from attnc.checkpoints.quantise import Floats, column_statistics, quantise, quantise_with_residue
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors

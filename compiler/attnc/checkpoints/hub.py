@@ -13,7 +13,7 @@ from typing import TypeVar
 from attnc.checkpoints import memo, peft
 from attnc.checkpoints.disk import require_space
 from attnc.checkpoints.licence import CARD, is_licence
-from attnc.checkpoints.shards import INDEX, NO_PICKLES, PICKLES, SINGLE, shard_map
+from attnc.checkpoints.shards import INDEX, SINGLE, other_format, shard_map
 from attnc.checkpoints.tokenizer import CONFIGS, TOKENIZER_FILES
 from attnc.diagnostics import AttncError, Span, error
 from attnc.ir.model import Checkpoint
@@ -94,7 +94,7 @@ def _complete(checkpoint: Checkpoint, cached: Path | None, usable: bool, weights
         raise error(
             f"`{hub_id}` has no {'safetensors file' if weights else 'config.json'}",
             checkpoint.span,
-            NO_PICKLES if weights and any(name.endswith(PICKLES) for name in sizes) else None,
+            other_format(sizes),
         )
     folder = cached or _cached(hub_id, commit)
     _require_room(hub_id, commit, _absent(folder, list(sizes), weights), sizes)

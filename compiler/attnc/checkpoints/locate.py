@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attnc.checkpoints import hub
 from attnc.checkpoints.hub import pinned_revision
+from attnc.checkpoints.shards import other_format
 from attnc.diagnostics import error
 from attnc.ir.model import Checkpoint
 
@@ -23,7 +24,8 @@ def locate(checkpoint: Checkpoint, *, weights: bool = True) -> Path:
         raise error(
             f"`{checkpoint.location}` is neither a folder nor a hub id",
             checkpoint.span,
-            "name the folder that holds the safetensors files, or an id such as `owner/model`",
+            other_format([checkpoint.location])
+            or "name the folder that holds the safetensors files, or an id such as `owner/model`",
             [f"looked for the folder {_path(checkpoint)}"],
         )
     return hub.fetch(checkpoint, weights=weights)

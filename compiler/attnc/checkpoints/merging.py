@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints.computed import Computed
 from attnc.checkpoints.peft import Factors
 from attnc.checkpoints.shards import Entry
 from attnc.diagnostics import error
@@ -18,24 +18,26 @@ _Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Merged(Entry):
+class Merged(Computed):
     """A matrix plus a low-rank change, read in f32. It is [in, out] if `flipped`."""
 
+    base: Entry
     factors: Factors
     flipped: bool
 
-    def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
-        own = self.shape[transposed]
-        if count != own:  # the same numbers, in rows of another width
-            width, columns = math.prod(self.shape) // count, self.shape[not transposed]
-            start, end = first * width // columns, -(-last * width // columns)
-            flat = self.rows(own, start, end, transposed).ravel()[first * width - start * columns :]
-            return flat[: (last - first) * width].reshape(-1, width)
+    @property
+    def sources(self) -> tuple[Entry, ...]:
+        return (*self.base.sources, self.factors.a, self.factors.b)
+
+    def scattered(self, transposed: bool) -> bool:
+        return self.base.scattered(transposed)
+
+    def own_rows(self, first: int, last: int, transposed: bool) -> NDArray[Any]:
         a, b, by_input = self.factors.a, self.factors.b, self.flipped != transposed
         left = _exact(factor_rows(a if by_input else b, by_input, first, last))
         change = left @ _right(self.factors, by_input)
         change *= self.factors.scale
-        change += super().rows(count, first, last, transposed).astype(np.float32)
+        change += self.base.rows(self.shape[transposed], first, last, transposed).astype(np.float32)
         with np.errstate(over="ignore"):
             return change.astype(np.float32)
 

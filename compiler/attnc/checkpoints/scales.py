@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from attnc.checkpoints.adapters import open_weights
 from attnc.checkpoints.fingerprint import file_digest
-from attnc.checkpoints.merging import Merged
 from attnc.diagnostics import error
 from attnc.ir.model import Model
 from attnc.lowering.int8_cache import with_scales
@@ -41,8 +40,7 @@ def calibrated(plan: Plan, checkpoint: Path) -> Plan:
 
 def checkpoint_digest(checkpoint: Path, model: Model) -> str:
     """Of the contents of the files that hold the model's weights, a merged adapter's included."""
-    entries = [*open_weights(checkpoint, model).entries.values()]
-    entries += [entry.factors.a for entry in entries if isinstance(entry, Merged)]
+    entries = [s for e in open_weights(checkpoint, model).entries.values() for s in e.sources]
     digests = sorted(map(file_digest, {entry.file for entry in entries}))
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 

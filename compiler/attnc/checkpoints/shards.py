@@ -9,7 +9,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,12 +24,18 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOATS = {"F32": 4, "F16": 2, "BF16": 2}  # bytes in each
 BYTES = "U8"
+# The other types that are read. NumPy has no 8-bit floats, so those come as their bytes.
+_CODES = {
+    **dict.fromkeys((BYTES, "F8_E4M3", "F8_E5M2", "F8_E8M0"), np.dtype("u1")),
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 4, 8)},
+}
 BLOCK_ELEMENTS = 1 << 18  # read at a time
+STRIP = 32  # blocks that are read at once where rows are scattered
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "attnc never loads a pickle, which can run code; convert the checkpoint to safetensors"
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
-_FETCH_AGAIN = "download or copy the file again"
+FETCH_AGAIN = "download or copy the file again"
 
 
 @dataclass(frozen=True)
@@ -42,19 +49,46 @@ class Entry:
     start: int
     end: int
 
+    @property
+    def sources(self) -> tuple[Entry, ...]:
+        """The tensors on disk that its numbers come from."""
+        return (self,)
+
     def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
         """Rows `first` up to `last` of the tensor seen as `count` rows, in its own element type."""
-        dtype = np.dtype(np.uint8) if self.dtype == BYTES else float_type(self.dtype)
         width = math.prod(self.shape) // count
+        if transposed:
+            return np.ascontiguousarray(replace(self, shape=(width, count)).columns(first, last).T)
+        block = np.empty((last - first, width), self._element)
         with self.file.open("rb", buffering=0) as file:
-            if not transposed:
-                block = np.empty((last - first, width), dtype)
-                self._fill(file, first * width * dtype.itemsize, block)
-                return block
-            block = np.empty((width, last - first), dtype)
+            self._fill(file, first * width * block.itemsize, block)
+        return block
+
+    def columns(self, first: int, last: int) -> NDArray[Any]:
+        """Of a matrix on disk."""
+        height, count = self.shape
+        block = np.empty((height, last - first), self._element)
+        with self.file.open("rb", buffering=0) as file:
             for index, line in enumerate([block] if last - first == count else block):
-                self._fill(file, (index * count + first) * dtype.itemsize, line)
-            return np.ascontiguousarray(block.T)
+                self._fill(file, (index * count + first) * block.itemsize, line)
+        return block
+
+    def whole(self) -> NDArray[Any]:
+        return self.rows(1, 0, 1).reshape(self.shape)
+
+    def scattered(self, transposed: bool) -> bool:
+        """Whether a few rows cost a read for every column, so that more should be read at once."""
+        return transposed
+
+    def slab(self, index: int) -> Entry:
+        """One index of the first axis."""
+        size = (self.end - self.start) // self.shape[0]
+        start = self.start + index * size
+        return replace(self, shape=self.shape[1:], start=start, end=start + size)
+
+    @property
+    def _element(self) -> np.dtype[Any]:
+        return _CODES[self.dtype] if self.dtype in _CODES else float_type(self.dtype)
 
     def _fill(self, file: BinaryIO, offset: int, block: NDArray[Any]) -> None:
         file.seek(self.start + offset)
@@ -74,11 +108,19 @@ def float_type(name: str) -> np.dtype[Any]:
     return bfloat16
 
 
+def other_format(names: Iterable[str]) -> str | None:
+    """What to tell a user whose weights are among these files, in a format that is not read."""
+    endings = {Path(name).suffix.lower() for name in names}
+    if ".gguf" in endings:
+        return "attnc does not read GGUF; compile the checkpoint that it was converted from"
+    return None if endings.isdisjoint(PICKLES) else NO_PICKLES
+
+
 def shard_map(index: Path) -> dict[str, str]:
     """Each tensor's file. The names are checked to stay in the index's folder."""
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not files:
-        raise error(f"{index} has no `weight_map` from tensors to files", hint=_FETCH_AGAIN)
+        raise error(f"{index} has no `weight_map` from tensors to files", hint=FETCH_AGAIN)
     for name in files.values():
         if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0]{1,200}\.safetensors", name):
             raise error(
@@ -117,13 +159,11 @@ def _only_file(folder: Path) -> Path:
     if len(files) > 1:
         raise error(f"{folder} has several safetensors files and no index", hint=f"add {INDEX}")
     if not files:
-        pickled = any(file.suffix in PICKLES for file in folder.iterdir())
-        raise error(
-            f"{folder} has no safetensors file",
-            hint=NO_PICKLES if pickled else f"a checkpoint's folder holds {SINGLE} or {INDEX}",
-        )
+        hint = other_format(file.name for file in folder.iterdir())
+        hint = hint or f"a checkpoint's folder holds {SINGLE} or {INDEX}"
+        raise error(f"{folder} has no safetensors file", hint=hint)
     if not files[0].is_file():
-        raise error(f"{files[0]} is not a file, or is a broken link", hint=_FETCH_AGAIN)
+        raise error(f"{files[0]} is not a file, or is a broken link", hint=FETCH_AGAIN)
     return files[0]
 
 
@@ -165,7 +205,7 @@ def _entry(path: Path, name: str, data: object, base: int) -> Entry:
             and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end))
             and start <= end
         ):
-            size = 1 if dtype == BYTES else FLOATS.get(dtype)
+            size = _CODES[dtype].itemsize if dtype in _CODES else FLOATS.get(dtype)
             if size and math.prod(shape) * size != end - start:
                 raise _damaged(path, f"`{name}` has {end - start:,} bytes for {dtype} {shape}")
             return Entry(name, path, dtype, tuple(shape), base + start, base + end)
@@ -178,4 +218,4 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any] | None:
 
 
 def _damaged(path: Path, reason: str) -> AttncError:
-    return error(f"{path} is not a whole safetensors file: {reason}", hint=_FETCH_AGAIN)
+    return error(f"{path} is not a whole safetensors file: {reason}", hint=FETCH_AGAIN)

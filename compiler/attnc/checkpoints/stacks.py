@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.checkpoints import mxfp4
-from attnc.checkpoints.shards import BLOCK_ELEMENTS, Entry
-from attnc.ir.experts import MXFP4_BLOCK, Stack
+from attnc.checkpoints.shards import BLOCK_ELEMENTS, STRIP, Entry
+from attnc.ir.experts import Stack
 from attnc.ir.program import Weight
 
 Entries = Mapping[str, Entry]
@@ -23,15 +22,19 @@ class Layout(ABC):
     """One way in which a checkpoint can hold a stack."""
 
     stack: Stack
-    in_bytes = False  # whether its tensors are U8, and not floats
 
     @property
     @abstractmethod
     def weights(self) -> tuple[Weight, ...]:
         """The checkpoint's tensors."""
 
+    @property
+    def transposed(self) -> bool:
+        """Whether its matrices are [in, out]."""
+        return False
+
     @abstractmethod
-    def _projection(
+    def projection(
         self, entries: Entries, expert: int, projection: int, first: int, last: int
     ) -> NDArray[Any]:
         """Rows of one of an expert's [out, in] matrices."""
@@ -43,14 +46,13 @@ class Layout(ABC):
         """
         stack, projections = self.stack, range(len(self.stack.each))
         size, step = stack.outputs // len(projections), max(BLOCK_ELEMENTS // stack.inputs, 1)
-        # Rows of a transposed matrix cost a read for every column, so more are read at once.
-        strip = step * (32 if stack.transposed else 1)
+        strip = step * (STRIP if entries[self.weights[0].name].scattered(self.transposed) else 1)
         for expert in range(stack.count):
             for together in [projections] if interleaved else [[p] for p in projections]:
                 for first in range(0, size, strip):
                     last = min(first + strip, size)
-                    parts = [self._projection(entries, expert, p, first, last) for p in together]
-                    rows = np.stack(parts, axis=1).reshape(-1, stack.inputs)
+                    parts = [self.projection(entries, expert, p, first, last) for p in together]
+                    rows = np.stack(parts, axis=1).reshape(-1, parts[0].shape[1])
                     yield from (rows[at : at + step] for at in range(0, len(rows), step))
 
     def read(self, entries: Entries) -> NDArray[np.float32]:
@@ -70,7 +72,11 @@ class _Stacked(Layout):
     def weights(self) -> tuple[Weight, ...]:
         return (self.stack.weight,)
 
-    def _projection(
+    @property
+    def transposed(self) -> bool:
+        return self.stack.transposed
+
+    def projection(
         self, entries: Entries, expert: int, projection: int, first: int, last: int
     ) -> NDArray[Any]:
         if self.stack.interleaved:
@@ -79,27 +85,8 @@ class _Stacked(Layout):
         return self._rows(entries, expert, start + first, start + last)
 
     def _rows(self, entries: Entries, expert: int, first: int, last: int) -> NDArray[Any]:
-        own = _slab(entries[self.stack.weight.name], expert)
+        own = entries[self.stack.weight.name].slab(expert)
         return own.rows(self.stack.outputs, first, last, self.stack.transposed)
-
-
-class _Mxfp4(_Stacked):
-    """Always [out, in]."""
-
-    in_bytes = True
-
-    @property
-    def weights(self) -> tuple[Weight, ...]:
-        stack, weight = self.stack, self.stack.weight
-        shape = (stack.count, stack.outputs, stack.inputs // MXFP4_BLOCK)
-        return (
-            replace(weight, name=f"{weight.name}_blocks", shape=(*shape, MXFP4_BLOCK // 2)),
-            replace(weight, name=f"{weight.name}_scales", shape=shape),
-        )
-
-    def _rows(self, entries: Entries, expert: int, first: int, last: int) -> NDArray[Any]:
-        slabs = (_slab(entries[weight.name], expert) for weight in self.weights)
-        return mxfp4.decode(*(slab.rows(self.stack.outputs, first, last) for slab in slabs))
 
 
 class _OneEach(Layout):
@@ -115,7 +102,7 @@ class _OneEach(Layout):
             for before, after in stack.each
         )
 
-    def _projection(
+    def projection(
         self, entries: Entries, expert: int, projection: int, first: int, last: int
     ) -> NDArray[Any]:
         before, after = self.stack.each[projection]
@@ -125,18 +112,10 @@ class _OneEach(Layout):
 
 def layouts(stack: Stack) -> list[Layout]:
     """Those that the stack can have."""
-    packs = stack.inputs % MXFP4_BLOCK == 0
-    return [_Stacked(stack), _OneEach(stack), *([_Mxfp4(stack)] if packs else [])]
+    return [_Stacked(stack), _OneEach(stack)]
 
 
 def layout_in(names: Collection[str], stack: Stack) -> Layout:
     """The first of which the checkpoint has any tensor. With none, the stacked one."""
     possible = layouts(stack)
     return next((x for x in possible if any(w.name in names for w in x.weights)), possible[0])
-
-
-def _slab(entry: Entry, index: int) -> Entry:
-    """One index of a tensor's first axis."""
-    size = (entry.end - entry.start) // entry.shape[0]
-    start = entry.start + index * size
-    return replace(entry, shape=entry.shape[1:], start=start, end=start + size)

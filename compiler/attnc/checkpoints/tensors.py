@@ -14,8 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints.formats.coded import Coded
+from attnc.checkpoints.formats.integers import Field, Integers, in_blocks
+from attnc.checkpoints.formats.registry import read_weights
+from attnc.checkpoints.formats.scheme import ORIGINAL
 from attnc.checkpoints.peft import is_adapter
-from attnc.checkpoints.shards import BLOCK_ELEMENTS, BYTES, FLOATS, Entry, read_entries
+from attnc.checkpoints.shards import BLOCK_ELEMENTS, FLOATS, STRIP, Entry
 from attnc.checkpoints.stacks import Layout, layout_in, layouts
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
 from attnc.ir.experts import Experts
@@ -42,7 +46,7 @@ class Tensors:
         """A whole weight, in the checkpoint's shape."""
         if weight.name in self.stacks:
             return self.stacks[weight.name].read(self.entries)
-        return self.entries[weight.name].rows(1, 0, 1).astype(np.float32).reshape(weight.shape)
+        return self.entries[weight.name].whole().astype(np.float32).reshape(weight.shape)
 
     def blocks(self, part: Part) -> Iterator[NDArray[Any]]:
         """A part's rows, a bounded number at a time, in the checkpoint's element type."""
@@ -51,6 +55,25 @@ class Tensors:
         if part.stacked:
             return self.stacks[part.weight.name].blocks(self.entries, part.interleaved)
         return _blocks(self.entries[part.weight.name], part.rows, part.transposed)
+
+    def holding(self, weight: Weight) -> dict[str, Entry]:
+        """The entries of a weight, by name: one, or those of its stack's layout."""
+        held = self.stacks[weight.name].weights if weight.name in self.stacks else (weight,)
+        return {each.name: self.entries[each.name] for each in held}
+
+    def integers(self, part: Part, field: Field, block: int) -> Iterator[NDArray[Any]]:
+        """As `blocks`, but the checkpoint's own codes, scales or zero points."""
+        assert part.weight
+        views = {n: in_blocks(e, field, block) for n, e in self.holding(part.weight).items()}
+        return replace(self, entries=views).blocks(part)
+
+    def orders(self, part: Part) -> Iterator[NDArray[np.intp]]:
+        """The columns in the order that `integers` has them, for each expert or the one matrix."""
+        assert part.weight
+        each = len(self.stacks[part.weight.name].stack.each) if part.stacked else 1
+        for entry in [*self.holding(part.weight).values()][::each]:
+            assert isinstance(entry, Integers)
+            yield np.arange(entry.size[1]) if (order := entry.order()) is None else order
 
 
 def open_checkpoint(folder: Path, model: Model, any_rows: Collection[str] = ()) -> Tensors:
@@ -70,10 +93,15 @@ def open_checkpoint(folder: Path, model: Model, any_rows: Collection[str] = ()) 
     stacks = [stack for t in tensors if isinstance(t.op, Experts) for stack in t.op.stacks]
     possible = {w.name for stack in stacks for layout in layouts(stack) for w in layout.weights}
     possible |= {weight.name for weight in plain}
-    found = _renamed(_with_prefix(read_entries(folder), model, possible), model.renames, possible)
+    found = _renamed(_with_prefix(read_weights(folder), model, possible), model.renames, possible)
     laid_out = {stack.weight.name: layout_in(found, stack) for stack in stacks}
     of_experts = {w: layout for layout in laid_out.values() for w in layout.weights}
-    packed = {weight for weight, layout in of_experts.items() if layout.in_bytes}
+    transposed = {w.name for w, layout in of_experts.items() if layout.transposed}
+    linears = (tensor.op for tensor in tensors if isinstance(tensor.op, Linear))
+    transposed |= {op.weight.name for op in linears if op.transposed}
+    for name in transposed & found.keys():
+        if isinstance(entry := found[name], Coded):
+            found[name] = entry.for_transposed()
     wanted = {weight.name: weight for weight in (*plain, *of_experts)}
     for table in _tied_tables(model):
         if table.name not in found and HEAD in found and HEAD not in wanted:
@@ -94,7 +122,7 @@ def open_checkpoint(folder: Path, model: Model, any_rows: Collection[str] = ()) 
         if names and ignored.note:
             notes.append(ignored.note)
 
-    problems = _report(_mismatches(wanted.values(), packed, found, spare))
+    problems = _report(_mismatches(wanted.values(), found, spare))
     # After a mismatch the spare tensors are mostly its echo, such as the same one misspelt.
     problems = problems or _report(_unused(model, found, spare))
     if problems:
@@ -114,8 +142,7 @@ def possible_notes(model: Model) -> list[str]:
 
 def _blocks(entry: Entry, rows: int, transposed: bool = False) -> Iterator[NDArray[Any]]:
     step = max(BLOCK_ELEMENTS * rows // math.prod(entry.shape), 1)
-    # Rows of a transposed tensor cost a read for every column, so several blocks are read at once.
-    strip = step * (32 if transposed else 1)
+    strip = step * (STRIP if entry.scattered(transposed) else 1)
     for first in range(0, rows, strip):
         read = entry.rows(rows, first, min(first + strip, rows), transposed)
         yield from (read[start : start + step] for start in range(0, len(read), step))
@@ -133,7 +160,14 @@ def _with_prefix(entries: Mapping[str, Entry], model: Model, wanted: set[str]) -
 
 
 def spellings(name: str, renames: Iterable[tuple[str, str]]) -> list[str]:
-    return [new + name.removeprefix(old) for old, new in renames if name.startswith(old)]
+    """A rename replaces a prefix or, if both its sides begin with `*`, any part of the name."""
+    found = []
+    for old, new in renames:
+        if old.startswith("*"):
+            found += [name.replace(old[1:], new[1:], 1)] if old[1:] in name else []
+        elif name.startswith(old):
+            found.append(new + name.removeprefix(old))
+    return found
 
 
 def _tied_tables(model: Model) -> list[Weight]:
@@ -155,12 +189,8 @@ def _renamed(
 
 
 def _mismatches(
-    weights: Iterable[Weight],
-    packed: Collection[Weight],
-    found: Mapping[str, Entry],
-    spare: Mapping[str, Entry],
+    weights: Iterable[Weight], found: Mapping[str, Entry], spare: Mapping[str, Entry]
 ) -> Iterator[Diagnostic]:
-    """The `packed` weights are bytes, and the others floats."""
     hinted: set[str] = set()
     for weight in weights:
         entry = found.get(weight.name)
@@ -171,14 +201,11 @@ def _mismatches(
             if _kind(weight.name) not in hinted and len(hinted) < _MOST_REPORTED:
                 hinted.add(_kind(weight.name))  # the search is too slow to do for every layer
                 hint = did_you_mean(weight.name, (e.name for e in spare.values())) or hint
-        elif weight in packed and entry.dtype != BYTES:
-            message = f"`{entry.name}` is stored as {entry.dtype}, but MXFP4 tensors are {BYTES}"
-            hint = "compile the checkpoint as it was published"
-        elif weight not in packed and entry.dtype not in FLOATS:
+        elif entry.dtype not in FLOATS:
             message = (
                 f"`{entry.name}` is stored as {entry.dtype}, and attnc reads F32, F16 and BF16"
             )
-            hint = "compile the original, unquantised checkpoint; `--quant` quantises it"
+            hint = ORIGINAL
         elif entry.shape != weight.shape:
             message = (
                 f"`{entry.name}` has the shape {list(entry.shape)} in the checkpoint, "
@@ -199,6 +226,8 @@ def _unused(
         like = [t for t in tied if found[t.name].shape == entry.shape and entry.dtype in FLOATS]
         if any(same_numbers(entry, found[table.name]) for table in like):
             continue
+        if _is_padding(name, entry, found):
+            continue
         if like:
             yield Diagnostic(
                 f"the spec ties the head to `{like[0].name}`, "
@@ -213,6 +242,13 @@ def _unused(
                 sibling.origin if sibling else model.span,
                 "make the spec use it or, if the model is right without it, list it in `ignore`",
             )
+
+
+def _is_padding(name: str, entry: Entry, found: Mapping[str, Entry]) -> bool:
+    """AutoGPTQ saves a bias of zeros for a linear that has none."""
+    module, _, ending = name.rpartition(".")
+    beside_codes = isinstance(found.get(f"{module}.weight"), Integers)
+    return ending == "bias" and beside_codes and entry.dtype in FLOATS and not entry.whole().any()
 
 
 def same_numbers(one: Entry, other: Entry) -> bool:

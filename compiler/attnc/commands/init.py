@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +37,7 @@ def init(
     >>> attnc.init("OWNER/NAME", "model.kv")
     """
     from attnc.checkpoints import peft
+    from attnc.checkpoints.shards import other_format
     from attnc.frontend.families.draft import draft
 
     config = _CONFIG
@@ -58,8 +59,10 @@ def init(
         if adapter:
             folder, weights, revision = _origin(checkpoint, revision, spec)
         if not (folder / config).is_file():
-            hint = "name the folder that holds config.json and the safetensors files"
+            hint = other_format(file.name for file in folder.iterdir())
+            hint = hint or "name the folder that holds config.json and the safetensors files"
             raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
+        ignore_keys, quant = _quantisation(folder / config, ignore_keys)
         written = draft(
             folder / config,
             weights,
@@ -68,12 +71,35 @@ def init(
             folder=spec.parent,
             ignore=ignore_keys,
             adapter=adapter,
+            quant=quant,
         )
     _create(spec, written.text)
     if on_warning:
         for diagnostic in written.warnings:
             on_warning(diagnostic)
     return spec
+
+
+def _quantisation(config: Path, ignored: Sequence[str]) -> tuple[Sequence[str], str | None]:
+    """The keys to ignore, with any that are left over beside float tensors, and the `quant`.
+
+    8-bit and 4-bit floats have no kernel, and would be several times as large in the dtype.
+    """
+    from attnc.checkpoints.formats import registry
+    from attnc.checkpoints.formats.scheme import scheme_of
+    from attnc.checkpoints.shards import read_entries
+
+    scheme = scheme_of(config)
+    if not scheme or scheme.keys[0] in ignored:
+        return ignored, None
+    doubt = [f"if its tensors are floats after all, pass `--ignore-key {scheme.keys[0]}`"]
+    with suppress(AttncError):  # the weights need not be here yet
+        if not registry.is_quantised(read_entries(config.parent).values()):
+            return [*ignored, *scheme.keys], None
+        doubt = []
+    with _noting(doubt):
+        bits = registry.check(scheme)
+    return ignored, None if bits or scheme.method == "mxfp4" else "int8"
 
 
 def _origin(checkpoint: StrPath, revision: str | None, spec: Path) -> tuple[Path, str, str | None]:

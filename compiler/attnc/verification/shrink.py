@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from safetensors.numpy import save_file
 
-from attnc.checkpoints import mxfp4
+from attnc.checkpoints.formats import mxfp4
 from attnc.diagnostics import error
 from attnc.ir import masks
 from attnc.ir import program as ops

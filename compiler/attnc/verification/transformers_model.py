@@ -18,6 +18,7 @@ from attnc.runtime.libraries import reporting
 from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import Array, MediaInputs
 from attnc.textfiles import read_json
+from attnc.verification.decoded import from_decoded
 from attnc.verification.image_rules import ImageRule, visibility
 from attnc.verification.inside import EMBEDDING, Inside
 from attnc.verification.peft_model import with_adapter
@@ -139,12 +140,13 @@ class TransformersModel:
             quietly(),
             reporting(f"transformers cannot load {self._checkpoint}", _OTHER_REFERENCE),
         ):
-            model, found = loader.from_pretrained(
+            model, found = from_decoded(
+                loader,
                 self._checkpoint,
+                self._config,
                 dtype="float32",
                 attn_implementation="eager" if eager else None,
                 trust_remote_code=False,
-                use_safetensors=True,
                 output_loading_info=True,
             )
         if missing := sorted(found["missing_keys"]):

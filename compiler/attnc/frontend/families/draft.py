@@ -53,6 +53,7 @@ def draft(
     folder: Path = Path(),
     ignore: Iterable[str] = (),
     adapter: Mapping[str, str | None] | None = None,
+    quant: str | None = None,
 ) -> Draft:
     """The spec for the config in `file`. Every key is read, known to be harmless, or reported.
 
@@ -68,7 +69,7 @@ def draft(
         source = reader.writer.spec(
             found.title, {**fields, **found.fields}, lambda imported: _module(imported, folder)
         )
-        source += f"\n\n{text.TARGET}"
+        source += f"\n\n{text.target(quant)}"
         left = _left_over(reader, reading)
         if absent := min(reading.ignore - left.keys(), default=None):
             raise error(f"there is no key `{absent}` to ignore", hint=did_you_mean(absent, left))

@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from attnc.options import PROVIDERS
 from attnc.targets.table import NEWEST
 
-TARGET = 'target {0} {{ provider = {0}, ort = "{1}", dtype = f32 }}'.format(PROVIDERS[0], NEWEST)
-
 _WIDTH = 100
 # Indent, opening, contents, closing. Comments, and texts of more than a word, are never broken.
 _BRACKETED = r'( *)([^(\["#]*[(\[])((?:[^"#]|"\w*")*)([)\]],?)'
+
+
+def target(quant: str | None) -> str:
+    name, packed = PROVIDERS[0], f", quant = {quant}" if quant else ""
+    return f'target {name} {{ provider = {name}, ort = "{NEWEST}", dtype = f32{packed} }}'
 
 
 def literal(value: object) -> str:

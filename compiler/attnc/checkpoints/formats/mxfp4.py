@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints.computed import like
+from attnc.checkpoints.formats.coded import Coded, Floats, Parts
+from attnc.checkpoints.formats.scheme import Scheme
+from attnc.checkpoints.shards import BYTES, Entry
 from attnc.ir.experts import MXFP4_BLOCK
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -16,12 +21,37 @@ _PAIRS = np.stack([np.tile(VALUES, 16), np.repeat(VALUES, 16)], axis=1)
 _EXPONENT_BIAS = 127
 
 
-def decode(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.float32]:
+@dataclass(frozen=True)
+class Mxfp4(Coded):
+    codes: Entry
+    exponents: Entry
+
+    by_output = True
+
+    @property
+    def label(self) -> str:
+        return "MXFP4"
+
+    def decode(self, first: int, last: int) -> Floats:
+        return decode(*(part.rows(self.size[0], first, last) for part in self.sources))
+
+
+def read(parts: Parts, _: Scheme) -> Mxfp4:
+    codes = parts.take("_blocks", [BYTES], (None, None, None, MXFP4_BLOCK // 2))
+    exponents = parts.take("_scales", [BYTES], codes.shape[:-1])
+    shape = (*codes.shape[:2], codes.shape[2] * MXFP4_BLOCK)
+    return Mxfp4(*like(codes, shape), codes, exponents)
+
+
+def decode(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Floats:
     """Rows of numbers, from rows of packed codes and of their blocks' exponents."""
-    with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
-        scales = np.ldexp(np.float32(1), exponents.astype(np.int32) - _EXPONENT_BIAS)
-        values = _PAIRS.take(codes, axis=0).reshape(*exponents.shape, MXFP4_BLOCK)
-        values *= scales[..., None]
+    return scaled(codes, np.ldexp(np.float32(1), exponents.astype(np.int32) - _EXPONENT_BIAS))
+
+
+def scaled(codes: NDArray[np.uint8], scales: Floats) -> Floats:
+    """Rows of 4-bit floats, each block times its scale."""
+    values = _PAIRS.take(codes, axis=0).reshape(*scales.shape, -1)
+    values *= scales[..., None]
     return values.reshape(len(codes), -1)
 
 

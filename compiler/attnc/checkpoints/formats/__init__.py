@@ -1,0 +1,1 @@
+"""The ways in which checkpoints hold quantised weights, one to a module."""
