@@ -121,11 +121,36 @@ class Tokens(TypedDict):
 
 
 class Weights(TypedDict):
-    """A hub id and commit, or a folder's name, and a digest of all that decided the data file."""
+    """A hub id and commit, or a folder's name, and a digest of all that decided the data file.
+
+    `checksum` is of the checkpoint's numbers alone, with a merged adapter's.
+    """
 
     location: str
     revision: str | None
     fingerprint: str
+    checksum: NotRequired[str]
+
+
+class TextAccuracy(TypedDict):
+    """The figures of `attnc.Verification.accuracy`. A user's own text is not named."""
+
+    built_in: bool
+    positions: int
+    divergence: float
+    agreement: float
+    perplexity: float
+    reference_perplexity: float
+
+
+class Verified(TypedDict):
+    """What the last `verify` that passed measured. `error` is an exact build's largest."""
+
+    reference: str
+    onnxruntime: str
+    provider: Provider
+    error: NotRequired[float]
+    text: NotRequired[TextAccuracy]
 
 
 class Adapter(TypedDict):
@@ -183,6 +208,7 @@ class Manifest(AdapterKeys):
     published: NotRequired[dict[str, str]]
     spec: NotRequired[Source]
     layout: NotRequired[Layout]
+    verified: NotRequired[Verified]
 
 
 def read(folder: StrPath) -> Manifest:

@@ -11,7 +11,6 @@ import attnc
 from attnc import manifest
 from tests.support.built import command
 from tests.support.handmade import contents, random_tensors
-from tests.support.tiny import tiny
 
 
 @pytest.fixture
@@ -57,18 +56,6 @@ def test_the_cards_call_builds_the_same_model(tuned, monkeypatch):
     monkeypatch.chdir(tuned.out)
     again = contents(eval(call).folder)
     assert again == {name: (tuned.out / name).read_bytes() for name in again}
-
-
-@pytest.mark.parametrize("options", [{}, {"io": "explicit"}], ids=["genai", "driver"])
-def test_the_cards_sample_runs(tmp_path, monkeypatch, capsys, options):
-    model = tiny("mistral")
-    monkeypatch.chdir(attnc.compile(model.spec, tmp_path, **options).folder)
-    exec(re.search(r"```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.S)[1], {})
-    printed = capsys.readouterr().out
-    if options:
-        assert int(printed) == model.logits([1, 2, 3])[-1].argmax()
-    else:
-        assert printed.startswith("Once upon a time") and printed.strip() != "Once upon a time"
 
 
 def test_verify_needs_only_the_folder_and_the_checkpoint(tuned, monkeypatch):

@@ -67,7 +67,7 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         options = {
             name: value for name in added if (value := arguments.pop(name)) not in (None, [])
         }
-        _check_usage(options)
+        check_usage(options)
         if "features" in options:
             options["features"] = dict(map(_feature, options["features"]))
         if "switchable_adapters" in options:
@@ -116,7 +116,7 @@ def _parameter(name: str, flag: str, kind: Any, metavar: str, text: str) -> insp
     )
 
 
-def _check_usage(options: Mapping[str, Any]) -> None:
+def check_usage(options: Mapping[str, Any]) -> None:
     """A value that no spec could take is wrong usage, not a refusal."""
     for name, value in options.items():
         try:

@@ -13,6 +13,7 @@ from typing import Unpack
 from attnc import manifest
 from attnc.checkpoints.adapters import open_weights
 from attnc.checkpoints.agreement import disagreements
+from attnc.checkpoints.checksum import remembered_checksum
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.locate import local_folder, locate
@@ -230,6 +231,7 @@ def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weight
         revision=None if local else folder.name,
         fingerprint=fingerprint(tensors, storage),
     )
+    source["checksum"] = remembered_checksum(tensors, plan.model, source["fingerprint"])
     if local:
         remember_checkpoint(source, folder)
 

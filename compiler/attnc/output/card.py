@@ -9,36 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from attnc import manifest
+from attnc.backends.registry import BACKENDS
 from attnc.checkpoints.licence import declared_licence, is_licence
 from attnc.lowering.plan import Plan
+from attnc.output.samples import running
 from attnc.reports import summary
 
-_GENAI = """\
-import onnxruntime_genai as og
-
-model = og.Model(".")
-tokenizer = og.Tokenizer(model)
-generator = og.Generator(model, og.GeneratorParams(model))
-generator.append_tokens(tokenizer.encode("Once upon a time"))
-for _ in range(20):
-    if not generator.is_done():
-        generator.generate_next_token()
-print(tokenizer.decode(generator.get_sequence(0)))
-"""
-_DRIVER = """\
-import attnc
-
-driver = attnc.Driver(".")
-logits = driver.step([[1, 2, 3]])
-print(logits[0].argmax())
-"""
-_JAVASCRIPT = """\
-import { pipeline } from "@huggingface/transformers";
-
-const generate = await pipeline("text-generation", "OWNER/NAME");
-const [reply] = await generate("Once upon a time", { max_new_tokens: 20 });
-console.log(reply.generated_text);
-"""
+_ACCURACY = "## Accuracy"
 
 
 def model_card(
@@ -47,6 +24,7 @@ def model_card(
     checkpoint: Path,
     copied: Iterable[str],
     options: Mapping[str, Any],
+    is_chat: bool,
 ) -> bytes:
     """`copied` names files from the checkpoint. `options` are those of the call that compiled."""
     import yaml
@@ -57,13 +35,18 @@ def model_card(
     matter: dict[str, Any] = {**licence, "pipeline_tag": "text-generation"}
     if weights["revision"]:
         matter["base_model"] = weights["location"]
+        if plan.target.quant != "none":
+            matter["base_model_relation"] = "quantized"
     if "layout" in described:
         matter["library_name"] = described["layout"]["name"]
     matter["tags"] = ["onnx", "attnc"]
     paragraphs = [
         f"---\n{yaml.safe_dump(matter, sort_keys=False)}---",
-        f"# {_plain(weights['location'])} for ONNX Runtime",
-        *_running(described),
+        f"# {_title(plan, weights['location'])}",
+        "## Running it",
+        *running(described, is_chat),
+        _ACCURACY,
+        *_accuracy(described),
         *_building(plan, described, options),
         "## Limits",
         "\n".join(f"- {_plain(limit)}" for limit in described["limits"]),
@@ -73,18 +56,46 @@ def model_card(
     return ("\n\n".join(paragraphs) + "\n").encode(errors="replace")
 
 
-def _running(described: manifest.Manifest) -> Iterator[str]:
-    ort, genai = described["requires"]["onnxruntime"], described["requires"]["genai"]
-    yield "## Running it"
-    if "layout" in described:
-        yield "With transformers.js, in Node or in a browser, under the name that you upload it as:"
-        yield f"```js\n{_JAVASCRIPT}```"
-    if genai and "tokenizer.json" in described["files"]:
-        yield f"In this folder, with onnxruntime {ort} and onnxruntime-genai {genai} or later:"
-        yield f"```python\n{_GENAI}```"
-    else:
-        yield f"On token ids, in this folder, with attnc and onnxruntime {ort} or later:"
-        yield f"```python\n{_DRIVER}```"
+def with_accuracy(card: bytes, described: manifest.Manifest) -> bytes:
+    """A card that `model_card` wrote, with that section written again."""
+    before, heading, rest = card.partition(f"\n{_ACCURACY}\n\n".encode())
+    section = "\n\n".join(_accuracy(described)).encode()
+    return before + heading + section + rest[rest.index(b"\n\n## ") :]
+
+
+def _title(plan: Plan, location: str) -> str:
+    """A trainer's name for a folder, such as `checkpoint-500`, says less than the spec's does."""
+    name = location.rpartition("/")[2]
+    if re.fullmatch(r"\.|(checkpoint|final|merged|model|outputs?)[-_]?\d*|[0-9a-f]{40}", name):
+        name = plan.spec.path.stem
+    kind = plan.target.dtype if plan.target.quant == "none" else plan.target.quant
+    return f"{_plain(name)} for ONNX Runtime ({_plain(kind)}, {plan.backend.label})"
+
+
+def _accuracy(described: manifest.Manifest) -> Iterator[str]:
+    weights, merged = described["weights"], described.get("adapter")
+    given = "" if weights and weights["revision"] else " --weights CHECKPOINT"
+    if merged and not merged["revision"]:
+        given += " --adapter ADAPTER"
+    command = f"`attnc verify .{given}`"
+    if not (found := described.get("verified")):
+        yield f"Not measured yet. {command} compares its logits with those of the checkpoint."
+        return
+    reference = "transformers" if found["reference"] == "transformers" else "NumPy"
+    exact = f" No logit was off by more than {found['error']:.1e}." if "error" in found else ""
+    yield (
+        f"{command} compared it with the checkpoint in {reference}, on ONNX Runtime "
+        f"{_plain(found['onnxruntime'])}'s {BACKENDS[found['provider']].label} provider.{exact}"
+    )
+    if text := found.get("text"):
+        source = "attnc's built-in English prose" if text["built_in"] else "the publisher's text"
+        yield f"On {text['positions']:,} tokens of {source}:"
+        yield (
+            "| KL divergence | Top-1 agreement | Perplexity | The checkpoint's perplexity |\n"
+            "|---|---|---|---|\n"
+            f"| {abs(text['divergence']):.4f} | {text['agreement']:.1%} "
+            f"| {text['perplexity']:.2f} | {text['reference_perplexity']:.2f} |"
+        )
 
 
 def _building(
@@ -107,10 +118,6 @@ def _building(
         arguments = [repr(source["file"]), *named]
         yield f"This call builds it again{', given that checkpoint' if local else ''}:"
         yield _code(f"attnc.compile({', '.join(arguments)})")
-    given = "" if weights["revision"] else " --weights CHECKPOINT"
-    if merged and not merged["revision"]:
-        given += " --adapter ADAPTER"
-    yield f"`attnc verify .{given}` compares its logits with those of the checkpoint."
 
 
 def _licence(copied: Iterable[str], declared: bool) -> str:

@@ -16,7 +16,9 @@ from attnc.lowering.plan import Plan
 from attnc.output import privacy, publishing, transformers_js
 from attnc.output.card import model_card
 from attnc.output.folder import Data, Folder
-from attnc.output.publishing import as_json
+from attnc.output.publishing import as_json, manifest_file
+from attnc.output.samples import has_template
+from attnc.output.verified import still_holds
 from attnc.reports.summary import as_data
 
 
@@ -57,13 +59,15 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]
         described["layout"] = sources.layout
     kept: list[str] = []
     if data:
+        described["data_sha256"] = folder.provide(data)
+        if folder.previous and still_holds(folder.previous, described):
+            described["verified"] = folder.previous["verified"]
         extras = {name: content for name, content in copies.items() if name not in files}
         published, kept = _published(folder, sources, described, extras)
         files |= published
         described["published"] = _digests(published)
-        described["data_sha256"] = folder.provide(data)
     described["files"] = sorted({*needed, *files})
-    return folder.update({**files, manifest.FILE: as_json(described)}, data), kept
+    return folder.update({**files, manifest.FILE: manifest_file(described)}, data), kept
 
 
 def _graphs(plan: Plan, layout: manifest.Layout) -> dict[str, bytes]:
@@ -111,7 +115,14 @@ def _published(
         if "layout" in call:  # which may have lowered the pin
             options["ort"] = str(sources.plan.target.ort)
         described["spec"] = {"file": [*spec][-1], "options": options}
-    extras[CARD] = model_card(sources.plan, described, sources.checkpoint, [*extras], call)
+    extras[CARD] = model_card(
+        sources.plan,
+        described,
+        sources.checkpoint,
+        [*extras],
+        call,
+        has_template(sources.tokenizer.files),
+    )
     wanted = extras | spec
     kept = [n for n, c in wanted.items() if not folder.is_free(n) and not folder.lends(n, c)]
     offered = wanted if "spec" in described else extras

@@ -66,6 +66,12 @@ def _shortened(comment: str, names: Mapping[str, str]) -> str:
     return comment
 
 
+def manifest_file(described: manifest.Manifest) -> bytes:
+    """Its keys in one order, whichever command wrote them."""
+    keys = sorted(described, key=[*manifest.Manifest.__annotations__].index)
+    return as_json({key: described.get(key) for key in keys})
+
+
 def as_json(data: object) -> bytes:
     return (json.dumps(data, indent=2) + "\n").encode()
 

@@ -33,10 +33,16 @@ _QUERIES_AT_ONCE = 256  # bounds the memory that scores take
 
 @dataclass(frozen=True)
 class NumpyModel:
-    """`read` gives a checkpoint's tensor, as `open_checkpoint(folder, model).read` does."""
+    """`read` gives a checkpoint's tensor, as `open_checkpoint(folder, model).read` does.
+
+    `f32_products` are twice as fast, and exact enough beside a quantised build. `alter` may change
+    each tensor's operands.
+    """
 
     model: Model
     read: Callable[[Weight], Array]
+    f32_products: bool = False
+    alter: Callable[[Tensor, list[Array]], list[Array]] | None = None
 
     def __call__(
         self, ids: Sequence[int], media: MediaInputs | None = None, at: Sequence[int] | None = None
@@ -72,10 +78,10 @@ class NumpyModel:
                     inputs["tokens"] == image.token, grids
                 )
         if encoders and encoders.audio and SAMPLES in media:
-            run = _Run(self.read, {"samples": media[SAMPLES][0].astype(np.float64)}, {})
+            run = _Run(self, {"samples": media[SAMPLES][0].astype(np.float64)}, {})
             features[encoders.audio.token] = run.result(encoders.audio.program)
         inputs["placeholders"] = np.array([encoder.token for encoder in self.model.encoders])
-        return _Run(self.read, inputs, features)
+        return _Run(self, inputs, features)
 
     def _seen(self, encoder: Encoder, pixels: Array, places: Array) -> tuple[Array, Array]:
         """One image's features, and their [x, y]."""
@@ -90,11 +96,12 @@ class NumpyModel:
 class _Run:
     def __init__(
         self,
-        read: Callable[[Weight], Array],
+        owner: NumpyModel,
         inputs: Mapping[str, Array],
         features: Mapping[int, Array],
     ) -> None:
-        self.read, self.inputs, self.features = read, inputs, features
+        self.owner, self.read = owner, owner.read
+        self.inputs, self.features = inputs, features
         self.keys_and_values: dict[int, tuple[Array, Array]] = {}
         self.places: dict[int, Array] = {}  # in an image: the rows' [x, y], by how many there are
 
@@ -113,6 +120,8 @@ class _Run:
                 values[x][list(at or ())] if _enters(x, tensor, tail) else values[x]
                 for x in tensor.inputs
             ]
+            if self.owner.alter and program is self.owner.model.decoder:
+                operands = self.owner.alter(tensor, operands)
             values[tensor] = self.value(tensor, operands)
             see(tensor, values[tensor])
             for operand in set(tensor.inputs):
@@ -130,7 +139,8 @@ class _Run:
             case ops.Linear(weight, bias, transposed):
                 matrix = self.read(weight).reshape(weight.shape[0], -1)
                 matrix = matrix if transposed else matrix.T
-                return np.asarray(_product(operands[0], matrix) + (self.read(bias) if bias else 0))
+                product = _f32_product if self.owner.f32_products else _product
+                return np.asarray(product(operands[0], matrix) + (self.read(bias) if bias else 0))
             case ops.Norm() as norm:
                 return self.normalised(norm, operands[0])
             case ops.Constant(value):
@@ -140,7 +150,7 @@ class _Run:
                 return self.attended(layer, self.read(sinks) if sinks else None, *operands)
             case Experts() as op:
                 return mixed(
-                    op, self.read, lambda x: _Run(self.read, x, {}).result(op.activate), *operands
+                    op, self.read, lambda x: _Run(self.owner, x, {}).result(op.activate), *operands
                 )
             case HeadLinear(weight, heads, start, rows, transposed):
                 own = self.read(weight).reshape(heads, -1, weight.shape[1])[:, start : start + rows]
@@ -241,6 +251,10 @@ def _product(x: Array, matrix: Array) -> Array:
     """In column blocks, so that a large matrix is never widened to float64 whole."""
     starts = range(0, matrix.shape[1], 8192)
     return np.hstack([x @ matrix[:, start : start + 8192].astype(np.float64) for start in starts])
+
+
+def _f32_product(x: Array, matrix: Array) -> Array:
+    return np.asarray(x.astype(np.float32) @ matrix, np.float64)
 
 
 def _row_wise_tail(program: Program) -> set[Tensor]:
