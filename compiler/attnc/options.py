@@ -115,7 +115,7 @@ def advice(word: str, choices: Sequence[str]) -> str:
 
 def token_count(what: str, value: int | str) -> int:
     """A positive count, written as `8192` or `8k`."""
-    match = re.fullmatch(r"([0-9]{1,12})(k?)", str(value).strip().lower().replace("_", ""))
+    match = re.fullmatch(r"([0-9]{1,100})(k?)", str(value).strip().lower().replace("_", ""))
     if not match or int(match[1]) == 0:
         raise error(f"{what} `{value}` is not a positive count", hint="write it like 8192 or 8k")
     return int(match[1]) * (1024 if match[2] else 1)

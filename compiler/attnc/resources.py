@@ -8,3 +8,8 @@ _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 GRAMMAR = _ROOT / "grammar"
 STDLIB = _ROOT / "stdlib"
 SPECS = _ROOT / "specs"
+
+
+def is_ready_spec(path: Path) -> bool:
+    """Whether the path is the bare name of one."""
+    return str(path) in (spec.name for spec in SPECS.glob("*.kv"))

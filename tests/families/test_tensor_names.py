@@ -7,8 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import attnc
+from attnc.checkpoints.tensors import open_checkpoint
+from attnc.frontend.load import load
 from attnc.resources import SPECS
-from tests.support.tiny import tiny
+from tests.support.tiny import MORE_CONFIGS, NAMES, tiny
 
 
 def rewritten(name, folder, change):
@@ -93,3 +95,22 @@ def test_so_does_a_compile_without_weights(name, left_out, tmp_path):
 
 def encoders_in(compiled):
     return [kind for kind in ("image", "audio") if f"Any {kind} encoder" in str(compiled)]
+
+
+RENAMED = ["mixtral", "phimoe", "granitemoe", "granitemoehybrid", "gemma4"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in RENAMED else pytest.param(name, marks=pytest.mark.matrix)
+        for name in (*NAMES, *MORE_CONFIGS)
+    ],
+)
+def test_the_names_that_transformers_has_in_memory_give_the_same_weights(name, tmp_path):
+    model = tiny(name)
+    model.model.save_pretrained(tmp_path, save_original_format=False)
+    planned = load(model.spec, {}).model
+    usual, other = (open_checkpoint(folder, planned) for folder in (model.folder, tmp_path))
+    for weight in planned.weights:
+        np.testing.assert_array_equal(other.read(weight), usual.read(weight), weight.name)

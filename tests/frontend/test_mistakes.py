@@ -132,7 +132,7 @@ CASES = {
     "tensors": [
         block('x + linear(x, "up", 64)'),
         block("x * [1, 2]"),
-        block('x * (1 + weight("w", [32]))'),
+        block('x * weight("w", [32]) ** 2'),
         block("x / 0"),
         block("x * 1e39"),
         block('x * weight("w", [1, 1, 1, 1, 1, 1])'),
@@ -214,7 +214,6 @@ CASES = {
         value('"lots"'),
         "cache { }\ncache { }",
         ("", {"capacity": "-1", "form": "paged"}),
-        ("", {"capacity": 2**31}),
     ],
     "features": [
         "feature f = supports(tensor_scater)",

@@ -1,8 +1,10 @@
 import pytest
 
 import attnc
+from attnc.commands.plan import plan
 from tests.support.built import command
 from tests.support.handmade import contents
+from tests.support.kv import refusal
 
 TWO = """\
 # Was "1.27" — für alle.
@@ -140,3 +142,22 @@ def test_lowering_a_pin_is_said(spec, snapshot):
     spec.edit('"1.27" }', '"1.32" }')
     [warning] = attnc.bump(spec.spec, ort="1.28").warnings
     snapshot(warning)
+
+
+def test_a_pin_that_genai_cannot_drive_is_not_locked(tmp_path, snapshot):
+    spec = attnc.init("gemma4.kv", tmp_path / "gemma4.kv")
+    text = spec.read_text().partition("target cuda")[0]
+    spec.write_text(text)
+    attnc.lock(spec)
+    before = contents(tmp_path)
+    assert "genai cannot drive" in str(attnc.bump(spec, ort="1.30").warnings[0])
+    snapshot(refusal(attnc.bump, spec, ort="1.30", write=True))
+    assert contents(tmp_path) == before
+
+    spec.write_text(text.replace("1.32", "1.30"))
+    assert "genai cannot drive" in refusal(attnc.lock, spec)
+    assert "genai cannot drive" in refusal(attnc.check, spec, locked=True)
+
+    spec.write_text(text.replace("dtype = f32", "dtype = f32, io = explicit"))
+    assert "genai" not in str(attnc.bump(spec, ort="1.30", write=True).warnings)
+    assert attnc.check(spec, locked=True).ok and plan(spec).io == "explicit"

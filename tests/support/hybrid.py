@@ -25,9 +25,17 @@ fn state(x, layer, delta) = recur(
   scale = 3,
 )
 
+# Two convolutions side by side, and one of their result, with different numbers of taps.
+fn several(x, layer) {
+  let narrow = convolve(layer, slice(x, 0, 8), "narrow", 2, bias = true)
+  let both = concat([narrow, convolve(layer, x, "wide", 4)])
+  convolve(layer, silu(both), "after", 3)
+}
+
 fn mix(x, layer) = (
   if layer.name == "conv" then convolve(layer, x, "conv", 3, bias = true)
   else if layer.name == "long" then convolve(layer, x, "conv", 5)
+  else if layer.name == "several" then several(x, layer)
   else if layer.name == "gated" then state(x, layer, false)
   else if layer.name == "delta" then state(silu(convolve(layer, x, "conv", 3)), layer, true)
   else if layer.borrows then attend(layer, linear(x, "q", 48), value_dim = 16)

@@ -9,7 +9,10 @@ from attnc.cli.common import show
 
 
 def init(
-    checkpoint: Annotated[str, typer.Argument(help="A model's or an adapter's folder or hub id.")],
+    checkpoint: Annotated[
+        str,
+        typer.Argument(help="A model's or adapter's folder or hub id, or a ready spec."),
+    ],
     out: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="FILE", help="A new file. Default: <checkpoint>.kv."),

@@ -12,8 +12,8 @@ from attnc.checkpoints import memo, peft
 from attnc.checkpoints.adapters import adapted, open_weights, switchable_factors
 from attnc.checkpoints.fingerprint import file_digest
 from attnc.checkpoints.locate import local_folder, locate
+from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
-from attnc.frontend.load import load
 from attnc.ir.model import Checkpoint, Model
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
@@ -31,7 +31,7 @@ class Adapters:
 def adapted_plan(spec: StrPath, options: Options, *, download: bool = True) -> Plan:
     """The plan to compile. Unlike the one that `explain` shows, it follows the adapters."""
     check_names(options)
-    return make_plan(adapted(load(spec, options), download=download), options)
+    return make_plan(adapted(load_spec(spec, options), download=download), options)
 
 
 def adapters_in(model: Model) -> Adapters:

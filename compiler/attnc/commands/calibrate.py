@@ -18,9 +18,9 @@ from attnc.checkpoints.scales import checkpoint_digest, require_replaceable, wri
 from attnc.commands.adapters import adapters_in
 from attnc.commands.arguments import Progress, note, quiet, require_positive
 from attnc.commands.compile import compile_plan
+from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
 from attnc.emission.contract import contract_of
-from attnc.frontend.load import load
 from attnc.ir.model import Spec
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
@@ -58,7 +58,7 @@ def calibrate(
     check_names(options)
     require_positive(tokens=tokens)
     onnxruntime()
-    plan = _with_float_cache(adapted(load(spec, options)), options)
+    plan = _with_float_cache(adapted(load_spec(spec, options)), options)
     texts = [text] if isinstance(text, str) else text
     return _calibrate(plan, texts, tokens, None if model is None else Path(model), progress)
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from attnc.diagnostics import AttncError, Diagnostic, error
 from attnc.ir.model import Checkpoint
 from attnc.options import StrPath
+from attnc.resources import SPECS, is_ready_spec
+from attnc.textfiles import read_text
 
 _CONFIG = "config.json"
 
@@ -32,7 +34,7 @@ def init(
     may change the logits and that the family lacks raises `AttncError`, unless `ignore_keys` has
     its dotted name. Other unknown keys are listed in the spec, and `on_warning` hears of them. A
     PEFT adapter gives the spec of its base, with the adapter merged in. `base` replaces the one
-    that the adapter names.
+    that the adapter names. The name of a ready spec gives a copy of it.
 
     >>> attnc.init("OWNER/NAME", "model.kv")
     """
@@ -40,6 +42,13 @@ def init(
     from attnc.checkpoints.shards import other_format
     from attnc.frontend.families.draft import draft
 
+    if is_ready_spec(Path(checkpoint)) and not Path(checkpoint).is_dir():
+        unused = {"revision": revision, "ignore-key": ignore_keys, "family": family, "base": base}
+        if flag := next((name for name, value in unused.items() if value), None):
+            raise error(f"`--{flag}` is for a checkpoint, and `{checkpoint}` is a ready spec")
+        spec = Path(checkpoint if out is None else out)
+        _create(spec, read_text(SPECS / checkpoint))
+        return spec
     config = _CONFIG
     if (file := Path(checkpoint)).suffix == ".json" and file.is_file():
         checkpoint, config = file.parent, file.name

@@ -19,8 +19,9 @@ from attnc.locking.digests import wording
 from attnc.locking.older import as_known_to
 from attnc.locking.pins import with_pin
 from attnc.locking.record import Record, record
+from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names
-from attnc.targets.table import is_newer
+from attnc.targets.table import CAPABILITIES, is_newer
 from attnc.textfiles import replace_file
 
 
@@ -72,7 +73,7 @@ def lock(spec: StrPath, *, progress: Progress = quiet) -> Path:
     It replaces only a lock file of attnc's. `progress` is given each warning.
     """
     path = Path(spec)
-    records, warnings = _records(path, {})
+    records, warnings = _records(path, {}, locking=True)
     for each in warnings:
         progress(each)
     new = lockfile.Lock(__version__, canonical.FORM, wording(read_files(path)), records)
@@ -88,7 +89,7 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
     check_names(options)
     if locked:
         _refuse_overrides("--locked", options)
-    records, warnings = _records(path, options)
+    records, warnings = _records(path, options, locking=locked)
     if not locked:
         return Checked(path, tuple(records), (), None, warnings)
     old = lockfile.read(path)
@@ -116,7 +117,7 @@ def bump(
     if write:
         _refuse_overrides("--write", unpinned)
     before, _ = _records(path, unpinned)
-    after, warnings = _records(path, options)
+    after, warnings = _records(path, options, locking=write)
     written = _write_pin(path, after) if write else ()
     return Bumped(
         path, compare(before, after), written, (*warnings, *_lowered(before, after)), verbose
@@ -131,7 +132,9 @@ def _lowered(before: Mapping[str, Record], after: Mapping[str, Record]) -> Itera
             yield warning(f"this lowers the pin of `{name}` from {old} to {new}", hint=hint)
 
 
-def _records(spec: Path, options: Options) -> tuple[dict[str, Record], tuple[Diagnostic, ...]]:
+def _records(
+    spec: Path, options: Options, locking: bool = False
+) -> tuple[dict[str, Record], tuple[Diagnostic, ...]]:
     names: Iterable[str | None] = [options.get("target")]
     if options.get("target") is None:
         names = [block.name.text for block in read_files(spec)[-1].module.blocks("target")] or names
@@ -142,9 +145,23 @@ def _records(spec: Path, options: Options) -> tuple[dict[str, Record], tuple[Dia
             plans.append(plan(spec, **chosen))
         except AttncError as mistake:
             errors.append(mistake)
+    errors += (refusal for planned in plans if locking for refusal in _undriven(planned))
     raise_together(errors)
     warnings = dict.fromkeys(each for planned in plans for each in planned.warnings)
     return {planned.target.name: record(planned) for planned in plans}, tuple(warnings)
+
+
+def _undriven(planned: Plan) -> Iterator[AttncError]:
+    """A lock vouches that the pinned releases run the model."""
+    target, spans = planned.target, planned.spec.spans
+    needed = (name for name in planned.relies_on if CAPABILITIES[name].product == "genai")
+    if lacks := [target.lack(name) for name in needed if not target.supports(name)]:
+        yield error(
+            f"genai cannot drive target `{target.name}` with ORT pinned to {target.ort}",
+            spans.get("genai") or spans.get("ort"),
+            "pin a newer release or, if the target is not for genai, add `io = explicit` to it",
+            lacks,
+        )
 
 
 def _write_pin(spec: Path, records: Mapping[str, Record]) -> tuple[Path, ...]:

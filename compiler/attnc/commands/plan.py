@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any, Unpack
 
-from attnc.frontend.load import load
+from attnc.commands.specs import load_spec
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, token_count
@@ -16,7 +16,7 @@ from attnc.reports.footprint import Footprint, footprint
 
 def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
     check_names(options)
-    return make_plan(load(spec, options), options)
+    return make_plan(load_spec(spec, options), options)
 
 
 class Explanation:

@@ -19,6 +19,7 @@ from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
 from attnc.commands.gpu_report import gpu_report
 from attnc.commands.origins import checkpoint_of, model_of
+from attnc.commands.specs import load_spec
 from attnc.diagnostics import AttncError, error
 from attnc.frontend.load import load
 from attnc.ir import masks
@@ -235,7 +236,7 @@ def _media_widths(media: manifest.MediaEntry | None) -> list[int]:
 def _compiled(
     spec: Path, shrink: bool, options: Options, scratch: Path, progress: Progress
 ) -> _Build:
-    loaded = load(spec, options, shrink=shrink)
+    loaded = load_spec(spec, options, shrink=shrink)
     if shrink:
         quantised = loaded.target.quant != "none"
         model = with_random_checkpoint(

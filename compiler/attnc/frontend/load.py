@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from attnc import limits
-from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
+from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
 from attnc.frontend.blocks.fields import Mistakes
 from attnc.frontend.blocks.model import read_model
 from attnc.frontend.blocks.settings import read_cache, read_target
@@ -60,6 +60,10 @@ def _load(path: Path, options: Options, shrink: bool) -> Spec:
         cache, cache_spans = read_cache(evaluator, spec, options)
     mistakes.stop_if_any()
     assert target
+    if model.no_f16 and target.dtype == "f16" and target.computes_in_16_bits:
+        hint = "use bf16, which has f32's range and needs a GPU of SM 80 or later"
+        message = f"f16 is unsafe for this model: {model.no_f16}"
+        warnings.append(warning(message, target_spans.get("dtype"), hint))
     return Spec(
         path=path,
         model=model,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attnc import limits
 from attnc.diagnostics import AttncError, Source, did_you_mean, error, raise_together
-from attnc.resources import STDLIB
+from attnc.resources import STDLIB, is_ready_spec
 from attnc.syntax import tree
 from attnc.syntax.parser import parse
 from attnc.textfiles import read_text
@@ -56,6 +56,11 @@ def read_files(path: Path, in_stdlib: bool = False, *, readers: bool = False) ->
     """
     if os.path.isfile(path / "config.json"):  # noqa: PTH113
         raise error(f"`{path}` is a checkpoint, not a spec", hint=f"run `attnc init {path}` first")
+    if not os.path.lexists(path) and is_ready_spec(path):
+        raise error(
+            f"`{path}` is one of attnc's ready specs, and there is no copy in this folder",
+            hint=f"`attnc init {path}` makes one",
+        )
     loader = _Loader(readers)
     loader.read(path, in_stdlib)
     if not readers and stdlib_modules()[CONFIG_MODULE] in loader.files:

@@ -69,10 +69,11 @@ def binary(evaluator: Evaluation, operator: str, left: Given, right: Given, span
     if all(is_number(value) or isinstance(value, Term) for value in (a, b)):
         build = formulas.compare if operator in _COMPARISONS else formulas.arithmetic
         return build(operator, formulas.as_term(left, ""), formulas.as_term(right, ""), span)
-    if operator in ("==", "!="):
+    numeric = all(is_number(value) or isinstance(value, Tensor | Weight) for value in (a, b))
+    if operator in ("==", "!=") and not numeric:
         return _equal(evaluator, a, b, span) == (operator == "==")
-    if operator not in ("//", "%", "**") and (isinstance(a, Tensor) or isinstance(b, Tensor)):
-        return tensors.elementwise(evaluator, operator, left, right, span)
+    if operator != "**" and any(isinstance(value, Tensor | Weight) for value in (a, b)):
+        return tensors.arithmetic(evaluator, operator, left, right, span)
     if operator == "+" and isinstance(a, tuple) and isinstance(b, tuple):
         evaluator.make_room(len(a) + len(b), span)
         return a + b
@@ -182,8 +183,6 @@ def _hint(operator: str, a: Value, b: Value) -> str | None:
             return f"call the function with its arguments: `{value.name}(...)`"
         if isinstance(value, Mask):
             return "join masks with `and` or `or`; `select(mask, a, b)` turns one into numbers"
-        if isinstance(value, Weight):
-            return "combine a weight with a tensor first, as in `x + x * w`"
         if isinstance(value, tuple):
             return _LIST_HINTS.get(operator)
     return None

@@ -95,6 +95,7 @@ class Decoder:
     context: Context = Context()
     ignored: tuple[Ignored, ...] = ()
     renames: tuple[tuple[str, str], ...] = ()
+    no_f16: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

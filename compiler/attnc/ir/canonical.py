@@ -66,7 +66,9 @@ def mathematics(of: model.Model) -> str:
     for each in of.programs:
         for tensor in each.tensors:  # inputs first, which keeps the recursion shallow
             digest(tensor)
-    first = map(digest, (of.decoder, of.media, of.renames, of.stop_tokens))
+    # Patterns came after locks, and the stdlib's only let a model read more checkpoints.
+    prefixes = [rename for rename in of.renames if not rename[0].startswith("*")]
+    first = map(digest, (of.decoder, of.media, prefixes, of.stop_tokens))
     return _hashed([*first, *digest.fields(of)])
 
 

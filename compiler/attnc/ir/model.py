@@ -11,7 +11,7 @@ from attnc.diagnostics import Diagnostic, Span
 from attnc.ir import masks, patches
 from attnc.ir.attention import Group, Layer, PlainLayer
 from attnc.ir.program import Program, Weight, weights_of
-from attnc.ir.state import State
+from attnc.ir.state import State, joined
 from attnc.options import FormRequest, Need
 from attnc.targets.target import Target
 
@@ -85,6 +85,7 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Model:
     """`renames` are (prefix in a checkpoint, prefix in the program) for checkpoints that differ.
+    A `*` that starts both stands for any beginning.
 
     `stop_tokens` add to the checkpoint's, and stand in for them when there is no checkpoint.
     `refused` are the placeholders of media that the model does not take.
@@ -106,6 +107,7 @@ class Model:
     stated: Model | None = field(default=None, compare=False, repr=False)
     pad_token: int | None = None
     refused: tuple[int, ...] = ()
+    no_f16: str | None = field(default=None, compare=False)  # why f16 arithmetic is unsafe
 
     @property
     def attending(self) -> tuple[Layer, ...]:
@@ -135,7 +137,7 @@ class Model:
 
     @property
     def states(self) -> tuple[State, ...]:
-        return tuple(state for tensor in self.decoder.tensors for state in tensor.op.states)
+        return joined(state for tensor in self.decoder.tensors for state in tensor.op.states)
 
     @property
     def replaced_states(self) -> tuple[State, ...]:

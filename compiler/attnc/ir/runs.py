@@ -40,6 +40,18 @@ class Sum(WithinRow):
 
 
 @dataclass(frozen=True)
+class Max(WithinRow):
+    digest_name = "max"
+    per: int
+
+
+@dataclass(frozen=True)
+class Min(WithinRow):
+    digest_name = "min"
+    per: int
+
+
+@dataclass(frozen=True)
 class Softmax(WithinRow):
     digest_name = "softmax"
     per: int

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from attnc.options import StateType, StateUpdate
 
@@ -34,3 +35,15 @@ class State:
     @property
     def output(self) -> str:
         return f"present.{self.layer}.{self.part}"
+
+
+def joined(states: Iterable[State]) -> tuple[State, ...]:
+    """genai feeds a layer one state of each name, so those that share a name lie side by side on
+    the last axis. The other axes are as long as any needs."""
+    found: dict[str, State] = {}
+    for state in states:
+        if earlier := found.get(state.name):
+            *outer, _ = map(max, earlier.shape, state.shape)
+            state = replace(state, shape=(*outer, earlier.shape[-1] + state.shape[-1]))
+        found[state.name] = state
+    return tuple(found.values())

@@ -74,7 +74,7 @@ NAMES = (
 def make_plan(spec: Spec, options: Options) -> Plan:
     """Plan a loaded spec. Of the options, `io`, `logits`, `scales` and `without` are unread."""
     capacity, capacity_warnings = settle_capacity(spec)
-    io = choose("io", options.get("io") or "genai", IOS)
+    io = choose("io", options.get("io") or spec.target.io, IOS)
     request = Request(spec, spec.target, capacity, io, _switched_off(options.get("without") or ()))
     logits, logits_warnings = settle_logits(request, options.get("logits"))
     request, caches, cache_warnings = plan_caches(request)

@@ -88,7 +88,9 @@ NARROW_NORMS: Rule[LoweredModel] = Rule(
 def _is_wide(op: p.Op) -> bool:
     if isinstance(op, p.Activation):
         return op.name in _WIDE_FUNCTIONS
-    return p.compares(op) or isinstance(op, runs.Sum | runs.Softmax | runs.TopK)
+    return p.compares(op) or isinstance(
+        op, runs.Sum | runs.Max | runs.Min | runs.Softmax | runs.TopK
+    )
 
 
 def _number(tensor: p.Tensor) -> float | None:

@@ -47,7 +47,7 @@ def overrides(spec: Spec, options: Options) -> Options:
         )
     if any(state.update == "replace" for state in spec.model.states):
         raise _refusal("layers with a recurrent state", spans.get("layers"), None)
-    if spelling(options.get("io") or "") == "explicit":
+    if spelling(options.get("io") or spec.target.io) == "explicit":
         raise _refusal("`--io explicit`", None, "it feeds an attention mask, so leave `--io` out")
     fitting = Options(form="internal")
     if target.pinned_after(FACTS["ort"]):

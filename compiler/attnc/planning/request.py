@@ -9,6 +9,7 @@ from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
 from attnc.ir.attention import Group
+from attnc.ir.index_ranges import computed_lookups
 from attnc.ir.model import Spec
 from attnc.ir.program import Attend, Input, Lookup
 from attnc.ir.proofs import Budget, MaskFacts, analyse, check_range
@@ -117,6 +118,11 @@ def _limits(spec: Spec) -> list[tuple[int, str]]:
             limits.append((table.shape[0], f"the {table.shape[0]} rows of `{table.name}`"))
         if isinstance(tensor.op, Rotate) and (limit := tensor.op.rotation.limit):
             limits.append((limit, f"the {limit} positions that the rotation of `rotate` suits"))
+    aligned = BACKENDS[spec.target.provider].aligned
+    tried = min(spec.cache.capacity or DEFAULT_CAPACITY, *(limit for limit, _ in limits))
+    for lookup in computed_lookups(spec.model.decoder):
+        if lookup.source == "positions" and (fault := lookup.first_fault(aligned(tried))):
+            limits.append((fault[0], f"the {fault[0]} positions before {fault[1]}"))
     for group in spec.model.groups:
         if group.rope and (limit := group.rope.limit):
             why = (

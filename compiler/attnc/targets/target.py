@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from attnc.diagnostics import Diagnostic, Span, error, warning
-from attnc.options import DTYPES, DType, Provider, Quant, StateType
+from attnc.options import DTYPES, DType, Io, Provider, Quant, StateType
 from attnc.targets import table
 from attnc.targets.table import CAPABILITIES, Row, Version
 
@@ -32,10 +32,17 @@ class Target:
     contrib: bool | None = None
     int8_cache: bool = False
     text_only: bool = False
+    io: Io = "genai"
+    dtype_is_open: bool = False  # it was written for another provider, and no flag chose one
 
     @property
     def cache_dtype(self) -> StateType:
         return "int8" if self.int8_cache else self.dtype
+
+    @property
+    def computes_in_16_bits(self) -> bool:
+        """A provider with no bf16 kernels widens f16 too, and so cannot overflow."""
+        return replace(self, dtype="bf16").first_with("attention_dtype") is not None
 
     @property
     def ir_version(self) -> int:
@@ -141,6 +148,8 @@ def resolve(
     contrib: bool | None = None,
     cache_dtype: StateType | None = None,
     text_only: bool = False,
+    io: Io = "genai",
+    dtype_is_open: bool = False,
 ) -> tuple[Target, list[Diagnostic]]:
     """Check a target's fields against the table and fill in the defaults. Also returns warnings."""
     pin, warnings = _pin("ORT", ort, table.OLDEST, table.NEWEST, spans.get("ort"))
@@ -161,6 +170,8 @@ def resolve(
         quant_overrides=tuple(quant_overrides),
         contrib=contrib,
         text_only=text_only,
+        io=io,
+        dtype_is_open=dtype_is_open,
         int8_cache=cache_dtype == "int8",
     )
     if cache_dtype not in (None, target.cache_dtype):

@@ -66,6 +66,10 @@ def within_rows(op: ops.Op, operands: Sequence[Array], width: int) -> Array:
             result = np.repeat(_runs(x, per), times, axis=1)
         case runs.Sum(per):
             result = _runs(x, per).sum(axis=-1)
+        case runs.Max(per):
+            result = _runs(x, per).max(axis=-1)
+        case runs.Min(per):
+            result = _runs(x, per).min(axis=-1)
         case runs.Softmax(per):
             powers = np.exp(_runs(x, per) - _runs(x, per).max(axis=-1, keepdims=True))
             result = powers / powers.sum(axis=-1, keepdims=True)

@@ -23,6 +23,8 @@ from tests.support.parity import assert_parity
         (EVERY_KIND, {"provider": "cuda"}),
         (EVERY_KIND, {"contrib": True}),
         ('["conv", "conv"]', {}),
+        ('["several", near, "several"]', {}),
+        ('["several", near, "several"]', {"provider": "cuda"}),
         ('["gated", "delta"]', {}),
         ("[one, one, one]", {"form": "maskless"}),
         ("[ringed, ringed, borrow(ringed)]", {}),

@@ -12,7 +12,7 @@ from tests.support.kv import completed, refusals, write
 from tests.support.placement import on_the_host
 
 RANDOM = np.random.default_rng(0)
-TABLE = RANDOM.normal(size=(200, 12)).astype(np.float16).astype(np.float32)
+TABLE = RANDOM.normal(size=(300, 12)).astype(np.float16).astype(np.float32)
 TABLE[3] = 1  # a row of ties
 W, GRID = RANDOM.normal(size=3).astype(np.float32), RANDOM.normal(size=(3, 4)).astype(np.float32)
 ROWS = [[5, 3, 9, 14, 2, 40], [7, 8, 3, 11]]
@@ -48,6 +48,18 @@ CASES = {
     "spread(slice(x, 0, 2), 3, per = 1)": lambda x: x[:, [0, 0, 0, 1, 1, 1]],
     "spread(slice(x, 0, 4), 2, per = 2)": lambda x: x[:, [0, 1, 0, 1, 2, 3, 2, 3]],
     "sum(x, per = 4) - sum(x)": lambda x: heads(x).sum(-1) - x.sum(-1, keepdims=True),
+    "mean(x, per = 4) - mean(x) + mean(w)": lambda x: (
+        heads(x).mean(-1) - x.mean(-1, keepdims=True) + W.mean()
+    ),
+    # The sum is beyond f16, and the mean is not.
+    "mean(abs(x) * 1e4) / 1e4": lambda x: abs(x).mean(-1),
+    "max(x, per = 4) + min(x) + max(grid, per = 4)": lambda x: (
+        heads(x).max(-1) + x.min(-1, keepdims=True) + GRID.max(-1)
+    ),
+    "slice(x, 0, 3) * (1 + w) + w * w / 2 - max(w, 0) + 1 * w": lambda x: (
+        x[:, :3] * (1 + W) + W * W / 2 + np.minimum(W, 0)
+    ),
+    "x // 0.5 + x % 0.5 + (x == 1) + 2 * (x != 1)": lambda x: x // 0.5 + x % 0.5 + 2 - (x == 1),
     "softmax(x, per = 4)": lambda x: np.exp(heads(x)) / np.exp(heads(x)).sum(-1, keepdims=True),
     "top_k(x, 2, per = 4)": lambda x: np.array([best_two(row) for row in heads(x)]),
     "exp(x) + log(abs(x) + 1) + sqrt(abs(x))": lambda x: (
@@ -91,7 +103,7 @@ def spec(tmp_path_factory):
     save_file(tensors, folder / "model.safetensors")
     text = f"""
         fn forward(tokens, layers) {{
-          let x = lookup(tokens, weight("table", [200, 12]))
+          let x = lookup(tokens, weight("table", [300, 12]))
           let wide = concat([x, x, slice(x, 0, 8)])
           let x = x + 0 * slice(attend(layers[0], wide, wide, wide), 0, 12)
           let w = weight("w", [3])
@@ -137,6 +149,10 @@ def test_mistakes(tmp_path, snapshot):
     mistakes = [
         "slice(x, 3, 2, per = 4)",
         "sum(x, per = 5)",
+        "max(x, none)",
+        "max(x, 1, per = 4)",
+        "min(3)",
+        'x + (weight("a", [2]) + weight("b", [3]))',
         "concat([])",
         "concat([x, slice(x, 0, 6)], heads = 4)",
         "concat([x, 1])",

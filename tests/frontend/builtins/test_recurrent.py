@@ -3,7 +3,7 @@ from tests.support.kv import refusals
 MISTAKES = [
     'convolve(layer, x, "conv", 1)',
     'convolve(0, x, "conv", 3)',
-    'convolve(layer, convolve(layer, x, "a", 3), "b", 3)',
+    "recur(layer, x, x, recur(layer, x, x, x, slice(x, 0, 4)), slice(x, 0, 4))",
     "recur(layer, x, x, x, slice(x, 0, 5))",
     "recur(layer, x, x, x, slice(x, 0, 4), key_heads = 3)",
     "recur(layer, slice(x, 0, 16), x, x, slice(x, 0, 4))",

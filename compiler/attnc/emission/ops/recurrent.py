@@ -24,6 +24,8 @@ class Recurrent(Shared):
         self._step = step
         self._weights = weights
         self._states = {state.name: state for state in step.plan.states}
+        # For each layer: its convolutions' state, and the new state of those emitted so far.
+        self._convolved: dict[int, tuple[Value, list[tuple[int, Value]]]] = {}
 
     def emit(self, op: Convolve | Recur, *operands: Value) -> Value:
         return (
@@ -41,16 +43,34 @@ class Recurrent(Shared):
     def _convolve(self, op: Convolve, x: Value) -> Value:
         """As one product for each tap. The fused operator would keep a short row's pads."""
         b, dtype = self.b, self._step.plan.target.dtype
-        (state,), (channels, _, taps) = op.states, op.weight.shape
-        window = b("Concat", self._past(state), self._by_row(x, channels), axis=1)
-        self._present(state, b("Gather", b("Reshape", window, [-1, channels]), self._kept(taps)))
+        channels, _, taps = op.weight.shape
+        state = self._states[op.states[0].name]
+        window, skipped = self._window(state, x, channels), state.shape[0] + 1 - taps
         weight = b("Reshape", self._weights.vector(op.weight, dtype), [channels, taps])
         result = self._weights.vector(op.bias, dtype) if op.bias else None
         for tap in range(taps):
-            inputs = b("Slice", window, [tap], [tap + 1 - taps or _TO_THE_END], [1])
+            inputs = b("Slice", window, [skipped + tap], [tap + 1 - taps or _TO_THE_END], [1])
             term = b("Mul", inputs, b("Gather", weight, b.const(tap), axis=1))
             result = b("Add", result, term) if result else term
         return b("Reshape", result, [-1, channels])
+
+    def _window(self, state: State, x: Value, channels: int) -> Value:
+        """The inputs after the earlier ones, from the next `channels` of the layer's state. The
+        convolution that takes the last of them writes the state."""
+        b, (length, width) = self.b, state.shape
+        if state.layer not in self._convolved:
+            self._convolved[state.layer] = self._past(state), []
+        past, parts = self._convolved[state.layer]
+        start = sum(taken for taken, _ in parts)
+        if channels < width:
+            past = b("Slice", past, [start], [start + channels], [2])
+        window = b("Concat", past, self._by_row(x, channels), axis=1)
+        kept = b("Gather", b("Reshape", window, [-1, channels]), self._kept(length + 1))
+        parts.append((channels, kept))
+        if start + channels == width:
+            whole = b("Concat", *(part for _, part in parts), axis=2) if start else kept
+            self._present(state, whole)
+        return window
 
     def _recur(self, op: Recur, *operands: Value) -> Value:
         b, (state,) = self.b, op.states

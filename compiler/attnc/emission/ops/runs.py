@@ -9,6 +9,8 @@ from attnc.ir import program as p
 from attnc.ir import runs
 from attnc.lowering.program import Instruction
 
+_REDUCTIONS = {runs.Sum: "ReduceSum", runs.Max: "ReduceMax", runs.Min: "ReduceMin"}
+
 
 def _each_run(
     b: Builder, i: Instruction, x: Value, per: int, do: Callable[[Value], Value]
@@ -40,8 +42,8 @@ def _spread(b: Builder, i: Instruction, op: runs.Spread, x: Value) -> Value:
     return b("Reshape", repeated, [-1, i.tensor.width])
 
 
-def _sum(b: Builder, i: Instruction, op: runs.Sum, x: Value) -> Value:
-    return _each_run(b, i, x, op.per, lambda x: b("ReduceSum", x, [1]))
+def _reduce(b: Builder, i: Instruction, op: runs.Sum | runs.Max | runs.Min, x: Value) -> Value:
+    return _each_run(b, i, x, op.per, lambda x: b(_REDUCTIONS[type(op)], x, [1]))
 
 
 def _softmax(b: Builder, i: Instruction, op: runs.Softmax, x: Value) -> Value:
@@ -72,6 +74,6 @@ EMITTERS: Mapping[type, Callable[..., Value]] = {
     runs.Numbers: _numbers,
     runs.Softmax: _softmax,
     runs.Spread: _spread,
-    runs.Sum: _sum,
     runs.TopK: _top_k,
+    **dict.fromkeys(_REDUCTIONS, _reduce),
 }

@@ -22,7 +22,7 @@ FIELDS: Mapping[str, tuple[str, ...]] = {
     "cache": ("capacity", "form", "needs"),
     "target": (
         *("provider", "ort", "genai", "opset", "dtype"),
-        *("quant", "quant_overrides", "contrib", "cache_dtype", "text_only"),
+        *("quant", "quant_overrides", "contrib", "cache_dtype", "io", "text_only"),
     ),
 }
 REQUIRED: Mapping[str, Mapping[str, str]] = {
@@ -56,6 +56,7 @@ _KEYWORDS = {
     "form": Keywords("form", options.FORMS),
     "needs": Keywords("need", options.NEEDS, late=("engine", "speculation", "scoring")),
     "provider": Keywords("provider", options.PROVIDERS),
+    "io": Keywords("io", options.IOS),
     "dtype": Keywords("dtype", options.DTYPES),
     "cache_dtype": Keywords("cache dtype", options.CACHE_DTYPES),
     "quant": Keywords("quantisation", options.QUANTS),

@@ -79,6 +79,7 @@ def read_model(
                 renames=(*decoder.renames, *renames),
                 span=blocks[0].name.span,
                 pad_token=pad_token,
+                no_f16=decoder.no_f16,
                 refused=tuple(sorted(refused)),
                 adapter=adapter,
                 switchable=switchable,

@@ -6,28 +6,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from attnc import limits
 from attnc.diagnostics import AttncError, Diagnostic, Span, error
 from attnc.frontend.blocks.fields import Fields, Mistakes
 from attnc.frontend.evaluator import Evaluator
-from attnc.frontend.kinds import COUNT, FLAG, LIST, TEXT, Given, kind, list_of
+from attnc.frontend.kinds import COUNT, FLAG, LIST, TEXT, Given, Kind, kind, list_of
 from attnc.frontend.modules import File
-from attnc.frontend.values import is_number
+from attnc.frontend.values import is_number, is_whole
 from attnc.ir.model import Cache
 from attnc.options import (
     CACHE_DTYPES,
     DTYPES,
     FORMS,
+    IOS,
     NEEDS,
     PROVIDERS,
     QUANTS,
     DType,
+    Io,
     Need,
     Options,
     Provider,
     Quant,
     StateType,
     choose,
+    spelling,
     token_count,
 )
 from attnc.syntax import tree
@@ -35,6 +37,8 @@ from attnc.targets.table import NEWEST
 from attnc.targets.target import Target, resolve
 
 _QUOTE_IT = 'as a number, 1.30 would be 1.3; write it in quotes, like "1.30"'
+# Planning knows the limit.
+_CAPACITY: Kind[int] = kind("a positive whole number", lambda value: is_whole(value) and value > 0)
 _OVERRIDES = list_of(
     'a list of pairs like ["*.down_proj.weight", int8]',
     kind("a pair", lambda v: isinstance(v, tuple) and len(v) == 2 and isinstance(v[0], str)),
@@ -56,6 +60,8 @@ class _Written:
     contrib: bool | None = None
     cache_dtype: StateType | None = None
     text_only: bool = False
+    io: Io = "genai"
+    dtype_is_open: bool = False
     spans: Mapping[str, Span] = field(default_factory=dict)
 
 
@@ -65,7 +71,8 @@ def read_target(
     """The chosen target, its warnings and its spans. Other targets only add to `mistakes`."""
     blocks = {block.name.text: block for block in spec.module.blocks("target")}
     name = options.get("target")
-    name = next(iter(blocks), None) if name is None else name
+    if name is None:
+        name = _default_name(evaluator, spec, blocks, options.get("provider"))
     for other, block in blocks.items():
         if other != name:
             with mistakes.gathering():
@@ -85,6 +92,17 @@ def read_target(
     return target, warnings, written.spans
 
 
+def _default_name(
+    evaluator: Evaluator, spec: File, blocks: Mapping[str, tree.Block], provider: str | None
+) -> str | None:
+    """The first target for the provider that is asked for, or else the first of all."""
+    for name, block in blocks.items() if provider else ():
+        stated = Fields(evaluator, spec, block).word("provider", "provider", PROVIDERS)
+        if (stated or _Written.provider) == spelling(str(provider)):
+            return name
+    return next(iter(blocks), None)
+
+
 def _read(evaluator: Evaluator, spec: File, block: tree.Block, pinned: bool) -> _Written:
     fields = Fields(evaluator, spec, block)
     written = _Written(
@@ -99,6 +117,7 @@ def _read(evaluator: Evaluator, spec: File, block: tree.Block, pinned: bool) -> 
         contrib=fields.get("contrib", FLAG),
         cache_dtype=fields.word("cache_dtype", "cache dtype", CACHE_DTYPES),
         text_only=fields.get("text_only", FLAG) or False,
+        io=fields.word("io", "io", IOS) or _Written.io,
         spans=fields.spans,
     )
     fields.stop_if_any()
@@ -130,6 +149,8 @@ def _overridden(written: _Written, options: Options) -> _Written:
         changes["opset"] = given["opset"]
     if changes.get("quant") == "none":  # the flag means no quantisation at all
         changes["quant_overrides"] = ()
+    moved = changes.get("provider", written.provider) != written.provider
+    changes["dtype_is_open"] = moved and "dtype" not in changes
     spans = {name: span for name, span in written.spans.items() if name not in changes}
     return replace(written, spans=spans, **changes)
 
@@ -157,8 +178,7 @@ def read_cache(
     needs = fields.read("needs", _needs) or frozenset()
     with fields.gathering():
         if (count := options.get("capacity")) is not None:
-            if (capacity := token_count("capacity", count)) >= limits.COUNT:
-                raise error(f"capacity `{count}` is not below 2**31")
+            capacity = token_count("capacity", count)
             fields.spans.pop("capacity", None)
     with fields.gathering():
         if (word := options.get("form")) is not None:
@@ -179,7 +199,7 @@ def _capacity(given: Given, what: str) -> int:
             given = Given(token_count("capacity", given.value), given.span)
         except AttncError as mistake:
             raise AttncError(replace(mistake.diagnostics[0], span=given.span)) from None
-    return COUNT.take(given, what)
+    return _CAPACITY.take(given, what)
 
 
 def _needs(given: Given, what: str) -> frozenset[Need]:

@@ -7,10 +7,12 @@ from itertools import zip_longest
 
 from attnc.diagnostics import AttncError, Span, error
 from attnc.ir import masks
+from attnc.ir.index_ranges import computed_lookups
 from attnc.ir.indices import are_tokens
 from attnc.ir.model import Model
 from attnc.ir.patches import PatchGrid
 from attnc.ir.program import Attend, Input, Lookup, Slice, Tensor, Weight, WithMedia
+from attnc.ir.recurrent import Recur
 
 
 def problems(
@@ -24,6 +26,7 @@ def problems(
         *_media(model, places, spans),
         *_rotations(model),
         *_vocabulary(model, places),
+        next(_computed_indices(model, places), None),
         *(() if shrunk else _token_ids(model, spans)),
     ]
     return [problem for problem in found if problem]
@@ -59,13 +62,13 @@ def _order(model: Model, places: Mapping[Tensor, Span], span: Span) -> Iterator[
 
 
 def _repeated_states(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
-    names = set()
+    layers = set()
     for tensor in model.decoder.tensors:
-        for state in tensor.op.states:
-            if state.update == "replace" and state.name in names:
-                hint = "a layer may use `convolve` once and `recur` once; `concat` joins inputs"
-                yield error(f"layer {state.layer} has two of `{state.part}`", places[tensor], hint)
-            names.add(state.name)
+        if isinstance(tensor.op, Recur):
+            if tensor.op.layer in layers:
+                message = f"layer {tensor.op.layer} uses `recur` twice"
+                yield error(message, places[tensor], "`concat` joins the inputs of two")
+            layers.add(tensor.op.layer)
 
 
 def _media(
@@ -120,9 +123,23 @@ def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncEr
                 f"the decoder gives {model.vocab} logits, but `{table.name}` has rows for only "
                 f"{table.shape[0]} tokens",
                 places[tensor],
-                "the decoder must end in a `linear` whose width is the vocabulary",
+                "end the decoder in a `linear` whose width is the vocabulary or, if the table is "
+                f"meant to be short, give every token a row, as in `tokens % {table.shape[0]}`",
             )
             return
+
+
+def _computed_indices(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:
+    """Planning bounds the capacity by those that come from positions."""
+    for lookup in computed_lookups(model.decoder):
+        if lookup.source is None:
+            message = f"attnc cannot tell that these indices are rows of `{lookup.table}`"
+            hint = "make them by arithmetic on numbers and the tokens, or numbers and the positions"
+            yield error(message, places[lookup.tensor], hint)
+        elif fault := lookup.first_fault(model.vocab if lookup.source == "tokens" else 1):
+            message = f"{lookup.source.removesuffix('s')} {fault[0]} would read {fault[1]}"
+            hint = "`%`, `min` and `max` keep indices in range, and numbers are exact up to 2 ** 24"
+            yield error(message, places[lookup.tensor], hint)
 
 
 def _token_ids(model: Model, spans: Mapping[str, Span]) -> Iterator[AttncError]:

@@ -151,6 +151,14 @@ def clamp(call: Call) -> Value:
 
 
 def _extreme(call: Call) -> Value:
+    # A `b` that is given, and happens to be `none`, must not turn into a reduction.
+    if call.given["b"].value is None and call.at("b") is call.span:
+        if isinstance(call.given["a"].value, Tensor | Weight):
+            return runs.extreme(call)
+        hint = "with one argument, it takes a tensor and gives one number for each run"
+        raise error(f"this call of `{call.name}` lacks `b`", call.span, hint)
+    if call.given["per"].value is not None:
+        raise error(f"`{call.name}` takes `b` or `per`, but not both", call.at("per"))
     return operators.binary(call.evaluator, call.name, call.given["a"], call.given["b"], call.span)
 
 
@@ -158,8 +166,8 @@ def _record(call: Call) -> Value:
     return Record({name: given.value for name, given in call.given.items()})
 
 
-_LIBRARY["min"] = Builtin("min", ("a", "b"), {}, _extreme)
-_LIBRARY["max"] = Builtin("max", ("a", "b"), {}, _extreme)
+for _name in ("min", "max"):
+    _LIBRARY[_name] = Builtin(_name, ("a", "b", "per"), {"b": None, "per": None}, _extreme)
 _LIBRARY["record"] = Builtin("record", None, {}, _record)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from attnc.diagnostics import error
-from attnc.frontend.builtins.tensors import make, row_or_weight, run_length
+from attnc.frontend.builtins.tensors import elementwise, make, row_or_weight, run_length
 from attnc.frontend.calls import Call, Library
 from attnc.frontend.kinds import COUNT, INDEX, TENSOR, Given, instance, list_of
 from attnc.frontend.values import Function, Value
@@ -46,9 +49,27 @@ def spread(call: Call) -> Value:
 
 @LIBRARY.function("x", per=None)
 def sum_(call: Call) -> Value:
-    x = call.get("x", TENSOR)
+    return _reduced(call, runs.Sum, row_or_weight(call))
+
+
+@LIBRARY.function("x", per=None)
+def mean(call: Call) -> Value:
+    x, evaluator = row_or_weight(call), call.evaluator
+    with evaluator.inside(replace(evaluator.context, in_f32=True)):  # the sum may overflow f16
+        total = _reduced(call, runs.Sum, x)
+    count = Given(x.width // total.width, call.span)
+    return elementwise(evaluator, "/", Given(total, call.span), count, call.span)
+
+
+def extreme(call: Call) -> Tensor:
+    """`max` or `min` of one argument."""
+    x = row_or_weight(call, "a")
+    return _reduced(call, runs.Max if call.name == "max" else runs.Min, x)
+
+
+def _reduced(call: Call, op: Callable[[int], program.Op], x: Tensor) -> Tensor:
     per = run_length(call, x)
-    return make(call, runs.Sum(per), x.width // per, x)
+    return make(call, op(per), x.width // per, x)
 
 
 @LIBRARY.function("x", per=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from attnc.diagnostics import Span, error
@@ -30,9 +31,30 @@ from attnc.ir.indices import Indices
 from attnc.ir.masks import blocks_of
 from attnc.ir.patches import AttendPatches
 from attnc.ir.program import Tensor, Weight
-from attnc.ir.runs import Concat, Spread
+from attnc.ir.runs import Concat, Numbers, Spread
 
 LIBRARY = Library()
+
+
+def arithmetic(
+    evaluator: Evaluation, operator: str, left: Given, right: Given, span: Span
+) -> Tensor:
+    """Any operator. Those that the IR lacks are made of those that it has."""
+
+    def step(operator: str, a: Value, b: Value) -> Tensor:
+        return elementwise(evaluator, operator, Given(a, left.span), Given(b, right.span), span)
+
+    a, b = left.value, right.value
+    if operator == "==":
+        return step("*", step("<=", a, b), step(">=", a, b))
+    if operator == "!=":
+        return step("+", step("<", a, b), step(">", a, b))
+    if operator not in ("//", "%"):
+        return step(operator, a, b)
+    with evaluator.inside(replace(evaluator.context, in_f32=True)):
+        ratio = step("/", a, b)
+        times = evaluator.tensor(ops.Activation("floor"), (ratio,), ratio.width, span)
+        return times if operator == "//" else step("-", a, step("*", times, b))
 
 
 def elementwise(
@@ -41,7 +63,8 @@ def elementwise(
     if operator == "/" and is_number(right.value) and abs(right.value) < SMALLEST_F32:
         raise error("this divides by zero", span)
     a, b = (operand(evaluator, given) for given in (left, right))
-    rows = max(t.width for t in (a, b) if not isinstance(t.op, ops.Constant))
+    alone = not (a.has_rows or b.has_rows)
+    rows = max(t.width for t in (a, b) if alone or not isinstance(t.op, ops.Constant))
     if not {a.width, b.width} <= {1, rows}:
         raise error(f"`{operator}` gets widths {a.width} and {b.width}, which differ", span)
     return evaluator.tensor(ops.Elementwise(operator), (a, b), rows, span)
@@ -49,8 +72,8 @@ def elementwise(
 
 def operand(evaluator: Evaluation, given: Given) -> Tensor:
     value = given.value
-    if isinstance(value, Tensor) and value.width:
-        return value
+    if isinstance(value, Tensor):
+        return value if value.width else evaluator.tensor(Numbers(), (value,), 1, given.span)
     if isinstance(value, Weight):
         width = COUNT.take(Given(math.prod(value.shape), given.span), "a weight's size")
         return evaluator.tensor(ops.Constant(value), (), width, given.span)
@@ -77,12 +100,12 @@ def make(call: Call, op: ops.Op, width: int, *inputs: Tensor) -> Tensor:
     return call.evaluator.tensor(op, inputs, width, call.span)
 
 
-def row_or_weight(call: Call) -> Tensor:
-    """The argument `x`: a tensor, a weight, or a function of a weight."""
-    given = call.given["x"]
+def row_or_weight(call: Call, name: str = "x") -> Tensor:
+    """An argument that is a tensor, a weight, or a function of a weight."""
+    given = call.given[name]
     if isinstance(given.value, Weight) or (isinstance(given.value, Tensor) and given.value.width):
         return operand(call.evaluator, given)
-    return call.get("x", TENSOR)
+    return call.get(name, TENSOR)
 
 
 def run_length(call: Call, x: Tensor) -> int:
