@@ -225,7 +225,7 @@ def test_a_sum_that_only_its_norm_reads_is_not_an_output():
     """ORT never frees an output that nothing reads."""
     nodes = [*nodes_of(graph_of(built("qwen3", contrib=True, **CUDA)))]
     fused = [node for node in nodes if node.op_type == "SkipSimplifiedLayerNormalization"]
-    assert sorted(len(node.output) for node in fused) == [1, 4, 4, 4]
+    assert sorted(len(node.output) for node in fused) == [1, 1, 4, 4, 4, 4, 4, 4]  # two programs
 
 
 @pytest.mark.parametrize(

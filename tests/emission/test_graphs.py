@@ -62,17 +62,21 @@ def test_maskless_is_causal_attention_with_nonpad_and_has_fewer_nodes(tmp_path, 
     branches = 1 if provider == "cpu" else 2  # on CUDA, one token has a branch of its own
     assert (len(attentions), len(scatters)) == (30 * branches, 60 * branches)
     for node in attentions:
-        assert attributes(node).get("is_causal") == (None if "/decode/" in node.name else 1)
+        # The CPU's last layer has one query in any step.
+        single = "/decode/" in node.name or (provider == "cpu" and "layers.29/" in node.name)
+        assert attributes(node).get("is_causal") == (None if single else 1)
         assert [bool(name) for name in node.input] == [True] * 3 + [False] * 3 + [True]
         assert len(node.output) == 1
     presents = {output.name for output in graph.output} - {"logits"}
-    writers = scatters if provider == "cpu" else of_type(nodes, "If")
+    writers = scatters if provider == "cpu" else [n for n in graph.node if n.op_type == "If"]
     assert presents <= {name for node in writers for name in node.output}
 
 
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])
 def test_the_external_mask_is_built_once_for_the_group(tmp_path, provider):
-    _, nodes = without_weights("smollm2.kv", tmp_path, form="external", provider=provider)
+    _, nodes = without_weights(
+        "smollm2.kv", tmp_path, form="external", provider=provider, dtype="f32"
+    )
     attentions = of_type(nodes, "Attention")
     assert all(node.input[6] for node in attentions)
     assert len({node.input[3] for node in attentions} - {""}) == 1
@@ -85,7 +89,7 @@ def test_the_12b_for_cuda(tmp_path):
     scatters = of_type(nodes, "TensorScatter")
     assert len({node.input[0] for node in scatters}) == 96 == len(scatters) / 2
     written = {node.output[0] for node in scatters}
-    decoding = [node for node in of_type(nodes, "Attention") if "/attend/decode/" in node.name]
+    decoding = [node for node in of_type(nodes, "Attention") if node.name.startswith("/decode/")]
     assert len({node.input[1] for node in decoding} & written) == 48
     assert all(node.input[6] for node in decoding)
     assert not {node.op_type for node in nodes} & {"Loop", "NonZero", "GroupQueryAttention"}

@@ -4,14 +4,14 @@ import pytest
 
 from attnc.commands.plan import plan
 from attnc.emission.graphs import build
-from attnc.emission.guard import WITNESSES
+from attnc.emission.guard import CHECKS
 from attnc.runtime.libraries import onnxruntime
 from attnc.targets.target import bare_release
 from tests.releases.jobs import run_guard
 from tests.support.guarded import guarded_model
 
 
-@pytest.mark.parametrize("capability", WITNESSES)
+@pytest.mark.parametrize("capability", CHECKS)
 def test_it_is_folded_away(capability):
     target, _ = bare_release("cpu", onnxruntime().__version__)
     assert run_guard(guarded_model(capability, "1.28", target)) == ["Abs", "Neg"]

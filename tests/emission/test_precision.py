@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import attnc
 from attnc.resources import STDLIB
+from tests.support.graphs import nodes_of
 from tests.support.parity import assert_parity, errors, numpy_reference
 from tests.support.rounding import rounding_copy
 from tests.support.tiny import make, tiny
@@ -95,9 +96,11 @@ def test_norms_take_values_near_900(tmp_path):
     rounding(tiny("gemma4").spec, tmp_path / "cast", weights=weights, without=["narrow_norms"])
     for file in (tmp_path / "cast").glob("*.onnx"):
         graph = onnx.shape_inference.infer_shapes(onnx.load(file)).graph
-        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.input)}
-        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-        norms = [node for node in graph.node if node.op_type.endswith("Normalization")]
+        types = {}
+        for g in (graph, *(a.g for node in graph.node for a in node.attribute if a.HasField("g"))):
+            types |= {v.name: v.type.tensor_type.elem_type for v in (*g.value_info, *g.input)}
+            types |= {tensor.name: tensor.data_type for tensor in g.initializer}
+        norms = [node for node in nodes_of(graph) if node.op_type.endswith("Normalization")]
         assert norms or file.stem == "embedding"
         assert {types[name] for node in norms for name in node.input} <= {onnx.TensorProto.FLOAT}
 

@@ -6,8 +6,8 @@ import pytest
 
 import attnc
 from attnc.backends.cpu import CPU
+from attnc.lowering.attention.rules.prefill import TILE
 from attnc.lowering.pipeline import NAMES
-from attnc.lowering.prefill import TILE
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.masked import BLOCK, Masked, largest_error, text

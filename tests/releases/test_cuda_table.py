@@ -3,7 +3,7 @@
 import pytest
 
 import attnc
-from attnc.emission.guard import WITNESSES
+from attnc.emission.guard import CHECKS
 from attnc.targets.target import bare_release
 from tests.releases import jobs
 from tests.releases.installed import (
@@ -36,7 +36,7 @@ def test_the_skip_list_has_every_case_that_the_wheel_refuses(pin):
     assert refused and refused <= set(attnc.skip_list(provider="cuda", ort=pin))
 
 
-@pytest.mark.parametrize("capability", WITNESSES)
+@pytest.mark.parametrize("capability", CHECKS)
 def test_a_guard_is_folded_away_on_cuda_too(capability):
     pin = NEWEST
     model = guarded_model(capability, pin, bare_release("cuda", pin)[0])

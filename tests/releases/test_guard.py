@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from attnc.emission.guard import WITNESSES
+from attnc.emission.guard import CHECKS
 from attnc.targets.target import bare_release
 from tests.releases import jobs
 from tests.releases.installed import PINS, needs_releases, on_cpu
@@ -14,7 +14,7 @@ from tests.support.guarded import guarded_model
 pytestmark = needs_releases
 
 
-@pytest.mark.parametrize("capability", WITNESSES)
+@pytest.mark.parametrize("capability", CHECKS)
 @pytest.mark.parametrize("pin", PINS)
 def test_a_guard_names_the_release_or_is_folded_away(pin, capability):
     target = bare_release("cpu", pin)[0]

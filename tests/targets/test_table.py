@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from attnc.emission.guard import WITNESSES
+from attnc.emission.guard import CHECKS
 from attnc.runtime.probing.cases import PROBES
 from attnc.targets import table
 from tests.targets.capability_page import page
@@ -36,7 +36,7 @@ def test_every_measured_ort_row_has_a_probe():
 
 def test_every_silent_fault_that_a_plan_can_rely_on_has_a_guard():
     silent = (c for c, row in ROWS if row.otherwise == "wrong" and row.floor)
-    assert {c.name for c in silent if c.product == "ort"} == set(WITNESSES)  # no graph sees genai
+    assert {c.name for c in silent if c.product == "ort"} == set(CHECKS)  # no graph sees genai
 
 
 def version_comparisons(source):

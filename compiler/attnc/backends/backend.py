@@ -31,8 +31,16 @@ class Backend:
 
     # Whether a graph may hold If and Loop.
     control_flow: bool
-    # Whether data lies on a device and shapes on the host. No index is checked there.
+    # Whether it computes in memory of its own, to which inputs and weights are copied.
     separate_device: bool
+    # Whether the host must wait to read a value. Then no shape may depend on data.
+    readback_waits: bool
+    # Whether an index out of range is an error.
+    checks_indices: bool
+    # Whether its kernels fail on a tensor of over 2**31 elements.
+    offsets_in_32_bits: bool
+    # Whether each node that multiplies by a float matrix keeps a packed copy of it.
+    packs_floats: bool
     # The provider option that turns graph capture on, if there is one.
     capture_option: str | None
     # The fused kernels want a multiple of this many keys.
@@ -49,6 +57,8 @@ class Backend:
     gqa_counts_pads_with_bias: bool
     # Whether giving it those counts takes one token to a slower kernel.
     gqa_counting_slows_decode: bool
+    # Whether it takes a bias together with sinks.
+    gqa_bias_with_sinks: bool
     # Whether it reads an int8 cache for several queries as fast as it reads a float copy.
     gqa_int8_prefill: bool
 

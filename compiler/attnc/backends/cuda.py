@@ -45,6 +45,10 @@ CUDA = Backend(
     execution_provider="CUDAExecutionProvider",
     control_flow=True,
     separate_device=True,
+    readback_waits=True,
+    checks_indices=False,
+    offsets_in_32_bits=True,
+    packs_floats=False,
     capture_option="enable_cuda_graph",
     # A masked node reaches the memory-efficient kernel at 4, and its aligned variant at 8.
     key_alignment=8,
@@ -54,6 +58,7 @@ CUDA = Backend(
     gqa_slack=0,  # the kernel allows none
     gqa_counts_pads_with_bias=False,
     gqa_counting_slows_decode=True,  # it rules out XQA
+    gqa_bias_with_sinks=False,
     gqa_int8_prefill=True,
     # In ORT's arena, which grows by doubling, the weights would reserve up to twice their size.
     session_options={"session.use_device_allocator_for_initializers": "1"},

@@ -15,6 +15,7 @@ from attnc.checkpoints.locate import local_folder, locate
 from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
 from attnc.ir.model import Checkpoint, Model
+from attnc.lowering.layouts import BrowserLayout
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names
@@ -28,10 +29,12 @@ class Adapters:
     switchable: Mapping[str, Path] = field(default_factory=dict)
 
 
-def adapted_plan(spec: StrPath, options: Options, *, download: bool = True) -> Plan:
+def adapted_plan(
+    spec: StrPath, options: Options, layout: BrowserLayout | None = None, *, download: bool = True
+) -> Plan:
     """The plan to compile. Unlike the one that `explain` shows, it follows the adapters."""
     check_names(options)
-    return make_plan(adapted(load_spec(spec, options), download=download), options)
+    return make_plan(adapted(load_spec(spec, options), download=download), options, layout)
 
 
 def adapters_in(model: Model) -> Adapters:

@@ -139,7 +139,7 @@ def _plan(spec: StrPath, layout: str | None, options: Options, no_weights: bool)
         return adapted_plan(spec, options, download=not no_weights)
     check_names(options)
     fitting = transformers_js.overrides(load(spec, options), options)
-    return transformers_js.adapted(adapted_plan(spec, fitting, download=not no_weights))
+    return adapted_plan(spec, fitting, transformers_js.LAYOUT, download=not no_weights)
 
 
 def compile_plan(

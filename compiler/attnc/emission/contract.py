@@ -9,7 +9,7 @@ from attnc.ir.model import Encoder, Media
 from attnc.ir.patches import PatchGrid, WholeImages
 from attnc.ir.state import State
 from attnc.lowering.embedding import HOST_EMBEDDING
-from attnc.lowering.plan import GroupPlan, Plan
+from attnc.lowering.plan import AlikeLayers, GroupPlan, Plan
 
 
 def contract_of(plan: Plan) -> schema.Contract:
@@ -32,7 +32,7 @@ def contract_of(plan: Plan) -> schema.Contract:
         "session_options": {
             k: v for k, v in plan.session_options.items() if k != "provider_options"
         },
-        "kernels": [_kernels(planned) for planned in plan.groups],
+        "kernels": [_kernels(g, alike) for g in plan.groups for alike in plan.kernels(g)],
         "batch_turns": all(planned.form != "gqa" for planned in plan.groups),
         "abilities": {need: why is None for need, why in plan.abilities.items()},
     }
@@ -57,12 +57,12 @@ def _state(state: State) -> schema.StateEntry:
     }
 
 
-def _kernels(planned: GroupPlan) -> schema.KernelEntry:
+def _kernels(planned: GroupPlan, alike: AlikeLayers) -> schema.KernelEntry:
     return {
         "group": planned.group.name,
-        "layers": [layer.index for layer in planned.layers],
-        "prefill": planned.kernels["prefill"].kernel,
-        "decode": planned.kernels["decode"].kernel,
+        "layers": alike.layers,
+        "prefill": alike.predicted["prefill"].kernel,
+        "decode": alike.predicted["decode"].kernel,
     }
 
 

@@ -1,76 +1,94 @@
-"""The decoder graph: the tensor program, with each `Attend` handed to its group's cache form."""
+"""The decoder graph: one program for each kind of step that the plan tells apart."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from attnc.emission.forms.base import CacheForm, Context, FixedForm, Projections
-from attnc.emission.forms.contrib import Contrib
-from attnc.emission.forms.external import External
-from attnc.emission.forms.gqa import Gqa
-from attnc.emission.forms.internal import Internal
-from attnc.emission.forms.maskless import Maskless
+from attnc.emission.attention.heads import Projections
+from attnc.emission.attention.layer import Attention
 from attnc.emission.graph import Builder, Graph, Value
-from attnc.emission.int8_cache import Scaling
 from attnc.emission.ops.recurrent import Recurrent
 from attnc.emission.ops.tensors import TensorEmitter, scope_of
-from attnc.emission.static.attention import StaticAttention
 from attnc.emission.step import Step
 from attnc.ir import program as p
-from attnc.ir.attention import Layer
 from attnc.ir.recurrent import Convolve, Recur
-from attnc.lowering.plan import GroupPlan, Plan
+from attnc.lowering.phases import Program
+from attnc.lowering.plan import Plan
 from attnc.lowering.program import Instruction, PackedAttend
-from attnc.options import Form
-
-_FORMS: dict[Form, type[CacheForm]] = {
-    "internal": Internal,
-    "external": External,
-    "maskless": Maskless,
-    "gqa": Gqa,
-}
 
 
 def decoder_graph(plan: Plan) -> Graph:
-    return _Decoder(plan).build()
+    b = Builder("decoder")
+    step, tail = Step(b, plan), plan.phases.tail
+    tensors = [t for t in plan.model.decoder.tensors if not isinstance(t.op, p.Constant)]
+    last = _ProgramEmitter(step, TensorEmitter(b, plan))
+    if len(plan.phases.programs) > 1:
+        body = [tensor for tensor in tensors if tensor not in tail]
+        read = {x for tensor in tail for x in plan.instructions[tensor].inputs}
+        handed = [tensor for tensor in body if tensor in read]
+        last.values |= _branch(step, last.emitter, plan.phases.programs, body, handed)
+        tensors = [tensor for tensor in tensors if tensor in tail]
+    last.run(tensors)
+    last.recurrent.pass_on_unread()
+    b.graph.outputs.sort(key=lambda output: output.name != "logits")
+    return b.finish()
 
 
-def _form(context: Context, planned: GroupPlan) -> CacheForm:
-    form = (StaticAttention if planned.schedule.static else _FORMS[planned.form])(context, planned)
-    if not planned.schedule.contrib:
-        return form
-    assert isinstance(form, FixedForm)
-    return Contrib(context, planned, form)
+def _branch(
+    step: Step,
+    emitter: TensorEmitter,
+    programs: Sequence[Program],
+    tensors: Sequence[p.Tensor],
+    handed: Sequence[p.Tensor],
+) -> dict[p.Tensor, Value]:
+    """One If between two programs. It gives the `handed` tensors and the model's outputs."""
+    b = step.b
+
+    def run(program: Program) -> list[Value]:
+        # A program of one phase finds its own place, so that its counts stay on the host.
+        own = _ProgramEmitter(Step(b, step.plan, program.phase) if program.phase else step, emitter)
+        own.run(tensors)
+        b.current.declared.sort(key=lambda pair: order.setdefault(pair[1].name, len(order)))
+        return [*(own.values[x] for x in handed), *(value for value, _ in b.current.declared)]
+
+    order: dict[str, int] = {}
+    then, otherwise = (b.body(each.name, partial(run, each), program=True) for each in programs)
+    assert programs[0].when
+    fits = step.holds(programs[0].when)
+    results = b.several("If", len(then.outputs), fits, then_branch=then, else_branch=otherwise)
+    for value, (_, output) in zip(results[len(handed) :], then.declared, strict=True):
+        assert output.element and output.shape
+        b.output(value, output.name, output.element, output.shape)
+    return dict(zip(handed, results, strict=False))
 
 
-class _Decoder:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._b = Builder("decoder")
-        self._step = Step(self._b, plan)
-        self._emitter = TensorEmitter(self._b, plan)
-        context = Context(self._step)
-        self._forms = {planned.group: _form(context, planned) for planned in plan.groups}
-        self._recurrent = Recurrent(self._step, self._emitter.weights)
-        self._values: dict[p.Tensor, Value] = {}
+class _ProgramEmitter:
+    def __init__(self, step: Step, emitter: TensorEmitter) -> None:
+        self._b, self._plan, self._step = step.b, step.plan, step
+        self.emitter = emitter
+        self.recurrent = Recurrent(step, emitter.weights)
+        self.values: dict[p.Tensor, Value] = {}
+        self._attention = Attention(step)
         self._last_rows: dict[p.Tensor, Value] = {}
 
-    def build(self) -> Graph:
-        b, plan, program = self._b, self._plan, self._plan.model.decoder
-        for tensor in program.tensors:
-            if not isinstance(tensor.op, p.Constant):
-                with b.scope(scope_of(tensor)):
-                    self._values[tensor] = self._emit(plan.instructions[tensor])
-        self._recurrent.pass_on_unread()
+    def run(self, tensors: Sequence[p.Tensor]) -> None:
+        for tensor in tensors:
+            with self._b.scope(scope_of(tensor)):
+                self.values[tensor] = self._emit(self._plan.instructions[tensor])
+        if self._plan.model.decoder.result in tensors:
+            self._logits()
+
+    def _logits(self) -> None:
+        b, plan, result = self._b, self._plan, self._plan.model.decoder.result
+        every, vocab = plan.logits == "all", plan.model.vocab
         with b.scope("/logits"):
-            every, vocab = plan.logits == "all", plan.model.vocab
-            rows = self._rows(program.result, not every)
+            rows = self._rows(result, not every)
             # The Cast comes last, since a Reshape into an output is a copy.
             rows = b("Reshape", rows, self._step.row_shape(vocab) if every else [-1, 1, vocab])
-            logits = self._emitter.convert(rows, program.result, "f32")
+            logits = self.emitter.convert(rows, result, "f32")
         b.output(logits, "logits", "f32", ("batch", "sequence" if every else 1, vocab))
-        b.graph.outputs.insert(0, b.graph.outputs.pop())
-        return b.finish()
 
     def _emit(self, instruction: Instruction) -> Value:
         b, tensor = self._b, instruction.tensor
@@ -81,51 +99,43 @@ class _Decoder:
                 return b("Reshape", self._step.position_ids(False), [-1])
             case Convolve() | Recur() as op:
                 operands = (
-                    self._emitter.convert(self._values[x], x, instruction.compute)
+                    self.emitter.convert(self.values[x], x, instruction.compute)
                     for x in instruction.inputs
                 )
                 with b.scope("mix" if tensor.path else f"layers.{op.layer}"):
-                    return self._emitter.narrowed(instruction, self._recurrent.emit(op, *operands))
+                    return self.emitter.narrowed(instruction, self.recurrent.emit(op, *operands))
             case p.WithMedia():
                 shape = ("batch", "sequence", tensor.width)
                 embeds = b.input("inputs_embeds", instruction.compute, shape)
-                return self._emitter.narrowed(instruction, b("Reshape", embeds, [-1, tensor.width]))
+                return self.emitter.narrowed(instruction, b("Reshape", embeds, [-1, tensor.width]))
             case p.Attend(layer, sinks) | PackedAttend(p.Attend(layer, sinks)):
-                logits = self._emitter.weights.vector(sinks, "f32") if sinks else None
+                logits = self.emitter.weights.vector(sinks, "f32") if sinks else None
                 with b.scope("attend" if tensor.path else f"layers.{layer.index}/attend"):
                     given = replace(self._projections(instruction), sinks=logits)
-                    return self._emitter.narrowed(instruction, self._attend(layer, given))
+                    return self.emitter.narrowed(instruction, self._attention(layer, given))
         inputs = [
-            self._rows(x, instruction.last_only) if x in self._values else None
+            self._rows(x, instruction.last_only) if x in self.values else None
             for x in instruction.inputs
         ]
-        return self._emitter.emit(instruction, inputs)
-
-    def _attend(self, layer: Layer, given: Projections) -> Value:
-        form = self._forms[layer.group]
-        if not form.planned.int8:
-            return form(layer, given)
-        scaling = Scaling(self._b, self._plan, layer)
-        query, key, value = scaling.inputs(given.query, given.key, given.value, given.packed)
-        return scaling.result(form(layer, replace(given, query=query, key=key, value=value)))
+        return self.emitter.emit(instruction, inputs)
 
     def _projections(self, instruction: Instruction) -> Projections:
         last_only = instruction.last_only
         first, *rest = (
-            self._emitter.convert(self._rows(x, last_only and i == 0), x, instruction.compute)
+            self.emitter.convert(self._rows(x, last_only and i == 0), x, instruction.compute)
             for i, x in enumerate(instruction.inputs)
         )
         if isinstance(instruction.op, PackedAttend):
-            product, _ = self._emitter.weights.fused(instruction.op.query, first)
+            product, _ = self.emitter.weights.fused(instruction.op.query, first)
             return Projections(product, packed=True)
         key, value = rest or (None, None)
         return Projections(first, key, value, last_only)
 
     def _rows(self, tensor: p.Tensor, last_only: bool) -> Value:
         """The tensor for every token, or for each sequence's last."""
-        if not last_only or self._plan.instructions[tensor].last_only:
-            return self._values[tensor]
+        if not last_only or self._step.single or self._plan.instructions[tensor].last_only:
+            return self.values[tensor]
         if tensor not in self._last_rows:
-            rows = self._b("Gather", self._values[tensor], self._step.last_rows(), name="last_rows")
+            rows = self._b("Gather", self.values[tensor], self._step.last_rows(), name="last_rows")
             self._last_rows[tensor] = rows
         return self._last_rows[tensor]

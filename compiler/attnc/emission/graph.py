@@ -7,10 +7,12 @@ It imports nothing from ONNX, so `check` and `lock` can count operators without 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
+
+_T = TypeVar("_T")
 
 Element = Literal["f32", "f16", "bf16", "i64", "i32", "int8", "u8", "bool"]
 Shape = tuple[int | str | None, ...]
@@ -60,9 +62,12 @@ class Inline:
     data: Any
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
-    """`stored` are initializers whose bytes lie in the data file, under the same names."""
+    """`stored` are initializers whose bytes lie in the data file, under the same names.
+
+    A program in a branch has `declared` its values for the model's outputs that they become.
+    """
 
     name: str
     inputs: list[Value] = field(default_factory=list)
@@ -70,6 +75,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inline: list[Inline] = field(default_factory=list)
     stored: list[Value] = field(default_factory=list)
+    declared: list[tuple[Value, Value]] = field(default_factory=list)
 
     def all_nodes(self) -> Iterator[Node]:
         """Every node, those inside branches and loops included."""
@@ -108,7 +114,13 @@ class Builder:
         self._current = self.graph
         self._path = ""
         self._names: Counter[str] = Counter()
-        self._initializers: dict[str, Value] = {}
+        self._stored: dict[str, Value] = {}
+        self._inputs: dict[str, Value] = {}
+        # The graph that holds each graph's constants, and those constants.
+        self._programs = {self.graph: self.graph}
+        self._constants: dict[tuple[Graph, str], Value] = {}
+        self._folded: dict[Hashable, Any] = {}
+        self._reshaped: dict[Value, Value] = {}
 
     @property
     def current(self) -> Graph:
@@ -116,6 +128,8 @@ class Builder:
         return self._current
 
     def __call__(self, op: str, *inputs: Operand, name: str = "", **attributes: Any) -> Value:
+        if op == "Reshape":
+            return self._reshape(*inputs, name=name, **attributes)
         return self.several(op, 1, *inputs, name=name, **attributes)[0]
 
     def several(
@@ -139,37 +153,51 @@ class Builder:
         return [output for output in outputs if output]
 
     def const(self, data: Any, element: Element = "i64") -> Value:
-        key = f"{element}{data!r}".replace(" ", "")
-        if key not in self._initializers:
+        key, program = f"{element}{data!r}".replace(" ", ""), self._programs[self._current]
+        if (program, key) not in self._constants:
             value = Value(self._unique(f"/const/{key if len(key) < 40 else element}"), element)
-            self._initializers[key] = value
-            self.graph.inline.append(Inline(value, data))
-        return self._initializers[key]
+            self._constants[program, key] = value
+            program.inline.append(Inline(value, data))
+        return self._constants[program, key]
 
     def stored(self, name: str, element: Element, shape: tuple[int, ...]) -> Value:
-        key = f"stored {name}"
-        if key not in self._initializers:
-            self._initializers[key] = Value(name, element, shape)
-            self.graph.stored.append(self._initializers[key])
-        return self._initializers[key]
+        if name not in self._stored:
+            self._stored[name] = Value(name, element, shape)
+            self.graph.stored.append(self._stored[name])
+        return self._stored[name]
+
+    def folded(self, key: Hashable, name: str, build: Callable[[], _T]) -> _T:
+        """Nodes on constants alone, which ORT computes at load. All programs share the result."""
+        if key not in self._folded:
+            with self.at_top(name):
+                self._folded[key] = build()
+        return cast(_T, self._folded[key])
 
     def cast(self, value: Value, element: Element) -> Value:
         return self("Cast", value, to=ONNX_TYPE[element])
 
     def input(self, name: str, element: Element, shape: Shape) -> Value:
-        self.graph.inputs.append(Value(name, element, shape))
-        return self.graph.inputs[-1]
+        """The graph's input of that name, declared by the first to ask for it."""
+        if name not in self._inputs:
+            self._inputs[name] = Value(name, element, shape)
+            self.graph.inputs.append(self._inputs[name])
+        return self._inputs[name]
 
     def output(self, value: Value, name: str, element: Element, shape: Shape) -> None:
         """Make a node's result an output, with no node between: a copy would undo aliasing."""
-        value.name, value.element, value.shape = name, element, shape
-        self.graph.outputs.append(value)
+        program = self._programs[self._current]
+        if program is self.graph:
+            value.name, value.element, value.shape = name, element, shape
+            program.outputs.append(value)
+        else:
+            program.declared.append((value, Value(name, element, shape)))
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        """Name nodes under `name`, which starts again from the root if it begins with a slash."""
-        outer = self._path
-        self._path = (name if name.startswith("/") else f"{outer}/{name}").rstrip("/")
+        """Name nodes under `name`, which starts from its program's root after a slash."""
+        outer, program = self._path, self._programs[self._current]
+        root = "" if program is self.graph else program.name
+        self._path = (root + name if name.startswith("/") else f"{outer}/{name}").rstrip("/")
         try:
             yield
         finally:
@@ -186,12 +214,21 @@ class Builder:
             self._current = inner
 
     def body(
-        self, name: str, build: Callable[..., Sequence[Value]], inputs: Sequence[Value] = ()
+        self,
+        name: str,
+        build: Callable[..., Sequence[Value]],
+        inputs: Sequence[Value] = (),
+        *,
+        program: bool = False,
     ) -> Graph:
-        """The branch of an If or the body of a Loop. `build` takes its inputs."""
+        """The branch of an If or the body of a Loop. `build` takes its inputs.
+
+        A `program` has constants of its own, which ORT can place where its nodes want them.
+        """
         outer = self._current
         with self.scope(name):
             body = self._current = Graph(self._unique(self._path), list(inputs))
+            self._programs[body] = body if program else self._programs[outer]
             for value in inputs:
                 value.name = self._unique(f"{self._path}/{value.name}")
             body.outputs = list(build(*inputs))
@@ -201,6 +238,15 @@ class Builder:
     def finish(self) -> Graph:
         self.graph.prune()
         return self.graph
+
+    def _reshape(self, x: Operand, shape: Operand, **attributes: Any) -> Value:
+        """Of two in a row, one that states every size takes the place of both."""
+        assert isinstance(x, Value)
+        source = self._reshaped.get(x, x)
+        stated = isinstance(shape, list) and 0 not in shape
+        (result,) = self.several("Reshape", 1, source if stated else x, shape, **attributes)
+        self._reshaped[result] = source
+        return result
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1

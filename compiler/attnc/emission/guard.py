@@ -32,7 +32,7 @@ def release_guard(b: Builder, plan: Plan, value: Value) -> Value:
 
 def guard(b: Builder, capability: str, release: str, value: Value) -> Value:
     with b.scope("/release_guard"):
-        step = b("ReduceSum", b.cast(WITNESSES[capability](b), "i64"), [0, 1, 2], keepdims=0)
+        step = b("ReduceSum", b.cast(CHECKS[capability](b), "i64"), [0, 1, 2], keepdims=0)
         message = f"this model needs ONNX Runtime {release} or later, for {capability}"
         return b("Slice", value, [0], [_TO_THE_END], [0], step, name=message)
 
@@ -75,9 +75,9 @@ def _finite_empty_row(b: Builder) -> Value:
 
 
 # Each gives [1, 1, queries, 1]. ORT folds constants with its CPU kernels on any provider, so on
-# CUDA a witness shows the release, not the kernel. One release mended the softcap and the scores,
+# CUDA a check shows the release, not the kernel. One release mended the softcap and the scores,
 # and one the causal alignment and MoE.
-WITNESSES: Mapping[str, Callable[[Builder], Value]] = {
+CHECKS: Mapping[str, Callable[[Builder], Value]] = {
     "attention_dtype": _half_overflow,
     "nonpad": _nonpad,
     "causal_nonpad": _causal_alignment,

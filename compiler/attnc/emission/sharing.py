@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from attnc.emission.graph import Builder, Element, Graph, Operand, Value
@@ -11,16 +11,16 @@ from attnc.emission.graph import Builder, Element, Graph, Operand, Value
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# A condition, a name for the branch, and what builds its result. The last has no condition.
-Case = tuple[Value | None, str, Callable[[], Value]]
+# A condition, a name for the branch, and what builds its results. The last has no condition.
+Case = tuple[Value | None, str, Callable[[], Sequence[Value]]]
 
 
 class Shared:
-    """A part of the graph that layers share. Its `@once` methods build under `path`, in `home`."""
+    """Nodes that layers share. `@once` methods build under `path`, where the object was made."""
 
-    def __init__(self, b: Builder, path: str, home: Graph | None = None) -> None:
+    def __init__(self, b: Builder, path: str, graph: Graph | None = None) -> None:
         self.b = b
-        self.home = home
+        self.graph = graph or b.current
         self.path = path
         self.built: dict[Hashable, Any] = {}
 
@@ -35,44 +35,39 @@ def once(method: Callable[Concatenate[_Owner, _P], _T]) -> Callable[Concatenate[
     def wrapper(self: _Owner, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         key = (method, args, tuple(kwargs.items()))
         if key not in self.built:
-            with self.b.at_top(f"{self.path}/{method.__name__.lstrip('_')}", self.home):
+            with self.b.at_top(f"{self.path}/{method.__name__.lstrip('_')}", self.graph):
                 self.built[key] = method(self, *args, **kwargs)
         return cast(_T, self.built[key])
 
     return wrapper
 
 
-def first_case(b: Builder, cases: Sequence[Case]) -> Value:
-    """The result of the first case whose condition holds, as a chain of Ifs."""
+def first_case(b: Builder, cases: Sequence[Case]) -> Sequence[Value]:
+    """The results of the first case whose condition holds, as a chain of Ifs."""
     (condition, name, build), rest = cases[0], cases[1:]
     if not rest:
         return build()
-    then = b.body(name, lambda: [build()])
-    otherwise = b.body(rest[0][1] if len(rest) == 1 else "else", lambda: [first_case(b, rest)])
-    return b("If", condition, then_branch=then, else_branch=otherwise)
+    then = b.body(name, build)
+    otherwise = b.body(rest[0][1] if len(rest) == 1 else "else", lambda: first_case(b, rest))
+    return b.several("If", len(then.outputs), condition, then_branch=then, else_branch=otherwise)
 
 
 def only_if(
-    b: Builder,
-    condition: Value,
-    build: Callable[[], Sequence[tuple[Value, Element]]],
-    *,
-    empty: bool = False,
-) -> list[Value]:
-    """Values that are computed when the condition holds, and are placeholders otherwise."""
-    elements: list[Element] = []
+    b: Builder, condition: Value | None, build: Callable[[], Mapping[str, tuple[Value, Element]]]
+) -> dict[str, Value]:
+    """Named values that are computed when the condition holds, and are empty otherwise."""
+    named: dict[str, tuple[Value, Element]] = {}
 
     def needed() -> list[Value]:
-        results = build()
-        elements.extend(element for _, element in results)
-        return [value if empty else b("Identity", value) for value, _ in results]
+        named.update(build())
+        return [value for value, _ in named.values()]
 
-    def placeholder(element: Element) -> Value:
-        return nothing(b, element) if empty else b("Identity", b.const([0], element))
+    def unused() -> list[Value]:
+        return [nothing(b, element) for _, element in named.values()]
 
-    then = b.body("needed", needed)
-    otherwise = b.body("unused", lambda: [placeholder(e) for e in elements])
-    return b.several("If", len(elements), condition, then_branch=then, else_branch=otherwise)
+    cases: list[Case] = [(condition, "needed", needed), (None, "unused", unused)]
+    values = first_case(b, cases if condition else cases[:1])
+    return dict(zip(named, values, strict=True))
 
 
 def nothing(b: Builder, element: Element) -> Value:

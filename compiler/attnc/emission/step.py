@@ -1,7 +1,7 @@
 """One call of the decoder: its inputs, where each row stands, and what it refuses.
 
-Every count is an int64 tensor of rank 1: one element, or one for each row. With a separate
-device, a count that comes from a shape lives on the host, and reaches arithmetic with data only
+Every count is an int64 tensor of rank 1: one element, or one for each row. Where reading a value
+back waits, a count that comes from a shape lives on the host, and reaches arithmetic with data only
 through `on_device`. A copy between the two would rule out graph capture.
 """
 
@@ -9,25 +9,35 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from attnc.emission.graph import Builder, Value
+from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.guard import release_guard
-from attnc.emission.sharing import Shared, counting, once, require_zero
+from attnc.emission.sharing import Shared, counting, first_case, once, require_zero
 from attnc.ir import masks
+from attnc.lowering.attention.schedule import SINGLE, When
 from attnc.lowering.plan import Plan
+from attnc.lowering.rules import Phase
+
+_T = TypeVar("_T")
 
 
 class Step(Shared):
-    """`size` is the step's length, on the host. Each row has `real` tokens, from `start` on."""
+    """`size` is the step's length, on the host. Each row has `real` tokens, from `start` on.
+
+    It is built for the steps of one `phase`, or for all.
+    """
 
     size: Value
     start: Value
     real: Value
 
-    def __init__(self, b: Builder, plan: Plan) -> None:
+    def __init__(self, b: Builder, plan: Plan, phase: Phase | None = None) -> None:
         super().__init__(b, "/step")
         self.plan = plan
-        self.separate_device = plan.backend.separate_device
+        self.phase = phase
+        self.readback_waits = plan.backend.readback_waits
         self.ids = b.input("input_ids", "i64", ("batch", "sequence"))
         self.mask: Value | None = None
         self._explicit_inputs: list[Value] = []
@@ -42,31 +52,60 @@ class Step(Shared):
         self._length: Value | None = None
         self._scattered: Value | None = None  # the step's mask, if its pads may stand anywhere
         self._last_rows: Value | None = None
+        self._branches: dict[Graph, Step] = {self.graph: self}
         with b.scope(self.path):
             self._measure()
-            # Everything depends on the size, so the guard fails before any other check can.
-            self.size = release_guard(b, plan, self.size)
-            if plan.uses("lean_step"):
-                self._locate_by_phase()
-            else:
+            if self.graph is b.graph:
+                # Everything depends on the size, so the guard fails before any other check can.
+                self.size = release_guard(b, plan, self.size)
+            if not plan.step.lean or phase == "prefill":
                 self._locate()
+            elif self.single:
+                self.start, self.real, self._length = self._one_token()
+            else:
+                self._locate_by_phase()
 
-    def in_branch(self) -> Step:
-        """The same step, for the branch that is being built: what it derives is computed there."""
-        step = copy.copy(self)
-        step.home, step.built = self.b.current, {}
-        step._measure()
-        return step
+    @property
+    def single(self) -> bool:
+        """Whether each row is known to have one token."""
+        return self.phase == "decode"
+
+    def here(self, phase: Phase | None = None) -> Step:
+        """The same step, for the branch that is being built: what it derives is computed there.
+
+        Inside a branch, only a shape that is read there stays on the host.
+        """
+        if self.b.current not in self._branches:
+            step = self._branches[self.b.current] = copy.copy(self)
+            step.graph, step.built, step.phase = self.b.current, {}, phase or self.phase
+            step._measure()
+        return self._branches[self.b.current]
+
+    @once
+    def shared(self, kind: Callable[..., _T], *arguments: Any) -> _T:
+        """The one `kind(step, *arguments)` of this step."""
+        return kind(self, *arguments)
 
     def require_zero(self, violation: Value, message: str) -> Value:
-        """Zeros, or an error. A device raises none, but a branch may wait for it and ask."""
-        if not (self.separate_device and self.home):
+        """Zeros, or an error. A device raises none, but several tokens may wait for it and ask."""
+        if self.plan.backend.checks_indices or self.phase != "prefill":
             return require_zero(self.b, violation, message)
         b = self.b
         axis = b.cast(b("Min", b("ReduceMax", violation), 1), "i32")
         with b.scope("/check"):
             bounds = b.const([0], "i32"), b.const([1], "i32")
             return b("Slice", [0], *bounds, axis, name=message.replace(" ", "_"))
+
+    @once
+    def holds(self, when: When) -> Value:
+        """A test of the step's own size."""
+        b = self.b
+        if when.single:
+            return b("Less", self.size, 2)
+        if when.queries_above:
+            return b("Less", when.queries_above, self.size)
+        assert when.tokens_above
+        return b("Less", when.tokens_above, b("Mul", self.batch(), self.size))
 
     def require_mask(self, pairs: Value, rows: int) -> Value:
         """Zero on the host, or an error if a mask over that many pairs would be too large."""
@@ -87,13 +126,14 @@ class Step(Shared):
         """A bound on each row's `end`, on the host, if the inputs' shapes give one."""
         return self.b("Shape", self.mask, start=1) if self.mask else None
 
+    @once
+    def furthest_end(self) -> Value | None:
+        """The closest bound on each row's `end` that the host can have without waiting."""
+        return self.most_keys() if self.readback_waits else self.b("ReduceMax", self.end())
+
     def aligned(self, keys: Value) -> Value:
         b, multiple = self.b, self.plan.backend.key_alignment
         return b("Mul", b("Div", b("Add", keys, multiple - 1), multiple), multiple)
-
-    @once
-    def slots_on_device(self, buffer: Value) -> Value:
-        return self.on_device(self.b("Shape", buffer, start=2, end=3))
 
     def end_within(self, keys: Value) -> Value:
         return self.b("Min", self.end(), self.on_device(keys))
@@ -101,7 +141,7 @@ class Step(Shared):
     @once
     def on_device(self, count: Value) -> Value:
         # Range reads its inputs on the host and writes its output on the device.
-        return counting(self.b, count, self.b("Add", count, 1)) if self.separate_device else count
+        return counting(self.b, count, self.b("Add", count, 1)) if self.readback_waits else count
 
     @once
     def per_row(self, value: Value) -> Value:
@@ -111,6 +151,8 @@ class Step(Shared):
     @once
     def end(self) -> Value:
         """Each row's length with this step's padding."""
+        if self.single and self._length:
+            return self._length
         return self.b("Add", self.start, self.on_device(self.size))
 
     @once
@@ -124,6 +166,8 @@ class Step(Shared):
 
     @once
     def last_position(self) -> Value:
+        if self.single and self.plan.fixed_buffers:
+            return self.start
         if self._length:
             return self.b("Sub", self._length, 1)
         within = self.b("Sub", self.real, 1) if self._scattered else self.last_column()
@@ -134,10 +178,6 @@ class Step(Shared):
         return self._length or self.b("Add", self.last_position(), 1)
 
     @once
-    def is_single(self) -> Value:
-        return self.b("Less", self.size, 2)
-
-    @once
     def is_single_on_device(self) -> Value:
         return self.b("Less", self.on_device(self.size), 2)
 
@@ -145,6 +185,8 @@ class Step(Shared):
     def positions(self) -> Value:
         """[rows, size]: where each query stands in its row."""
         b = self.b
+        if self.single:
+            return self.per_row(self.last_position())
         if self._scattered:  # a pad stands in for the real token before it, or for the first
             within = b("Max", b("Sub", b("CumSum", self._scattered, 1), 1), 0)
             return b("Add", self.per_row(self.start), within)
@@ -173,12 +215,11 @@ class Step(Shared):
         return b("Add", b("Mul", rows, self.on_device(self.size)), self.last_column())
 
     @once
-    def head_shape(self, heads: int, head_dim: int) -> Value:
-        return self.b("Concat", self.b("Shape", self.ids), [heads, head_dim], axis=0)
-
-    @once
-    def row_shape(self, width: int) -> Value:
-        return self.b("Concat", self.b("Shape", self.ids), [width], axis=0)
+    def row_shape(self, *sizes: int) -> Value | list[int]:
+        """[rows, size, *sizes], for a Reshape."""
+        if self.single:
+            return [-1, 1, *sizes]
+        return self.b("Concat", self.b("Shape", self.ids), list(sizes), axis=0)
 
     @once
     def is_real(self) -> Value:
@@ -201,38 +242,37 @@ class Step(Shared):
         b = self.b
         start, self.real, checks = self._masked() if self.mask else self._explicit()
         checks += [self._check_capacity(start), *self._check_blocks(start), self._check_ids()]
-        if self.separate_device and "graph_capture" in self.plan.spec.cache.needs:
-            checks = []  # a device raises no index error, and these would be replayed for nothing
-        checks += self._check_size()
+        checks = [*(checks if self.plan.step.checks else ()), *self._check_size()]
         self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
 
+    def _one_token(self) -> tuple[Value, Value, Value]:
+        """The start, the real tokens and the length, in three launches and with no checks."""
+        b = self.b
+        length = b("ReduceSum", self.mask, [1], keepdims=0)
+        start = b("Sub", length, 1)
+        return start, b("Sub", length, start), length
+
     def _locate_by_phase(self) -> None:
-        """One token takes four launches and no checks. Several take the long way."""
         b = self.b
 
         def one_token() -> list[Value]:
-            length = b("ReduceSum", self.mask, [1], keepdims=0)
-            start = b("Sub", length, 1)
-            rows = counting(b, 0, b("Shape", self.ids, end=1))
-            return [start, b("Sub", length, start), length, rows]
+            return [*self._one_token(), counting(b, 0, self.here("decode").batch())]
 
         def several() -> list[Value]:
-            step = self.in_branch()
+            step = self.here("prefill")
             step._locate()
             return [step.start, step.real, step.length(), step.last_rows()]
 
-        then, otherwise = b.body("decode", one_token), b.body("prefill", several)
-        self.start, self.real, self._length, self._last_rows = b.several(
-            "If", 4, self.is_single(), then_branch=then, else_branch=otherwise
-        )
+        cases = (self.holds(SINGLE), "decode", one_token), (None, "prefill", several)
+        self.start, self.real, self._length, self._last_rows = first_case(b, cases)
 
     def _explicit(self) -> tuple[Value, Value, list[Value]]:
         b, (start, length, _) = self.b, self._explicit_inputs
         self.real = b("Sub", length, start)
         excess = b("Sub", self.real, self.on_device(self.size))
-        # A count from before the write would leave every row idle, and its logits meaningless.
-        idle = b("Sub", 1, b("ReduceMax", self.real))
-        violation = b("Max", excess, b("Neg", self.real), b("Neg", start), idle, 0)
+        # A count from before the write would leave every row empty, and its logits meaningless.
+        empty = b("Sub", 1, b("ReduceMax", self.real))
+        violation = b("Max", excess, b("Neg", self.real), b("Neg", start), empty, 0)
         message = "nonpad_kv_seqlen must be write_indices plus the real tokens of this step"
         return start, self.real, [self.require_zero(violation, message)]
 
@@ -245,16 +285,13 @@ class Step(Shared):
             numbered = b("Mul", b("ReduceMax", mask, [0], keepdims=0), self._from_one(total))
             first = b("Max", b("Sub", b("ReduceMax", numbered), self.on_device(self.size)), 0)
             own = b("Gather", mask, b("Add", first, self.columns), axis=1)
-            # genai's Engine ends a short row's mask in zeros, though each row has a token. A
-            # device cannot refuse that mask, so there any graph that the Engine can run takes it.
-            takes = self.separate_device or self.plan.abilities["engine"] is None
-            if takes and self.plan.logits == "all":
+            if self.plan.step.fills_rows:
                 own = b("Max", own, b.cast(self.is_single_on_device(), "i64"))
         else:
             own = b("Slice", mask, b("Sub", total, self.size), total, [1])
         self.real = b("ReduceSum", own, [1], keepdims=0)
         start = b("Sub", b("ReduceSum", mask, [1], keepdims=0), self.real)
-        if self.plan.uses("left_padding"):
+        if self.plan.step.left_padding:
             self._scattered = own
             message = "attention_mask must have a token of each row in the step"
             return (
@@ -265,8 +302,8 @@ class Step(Shared):
         misplaced = b("Abs", b("Sub", own, b.cast(self.is_real(), "i64")))
         leading = b("Abs", b("Sub", 1, b("Gather", mask, 0, axis=1)))
         # A row with no token is what a mask looks like if earlier gaps were closed up.
-        idle = b("Sub", 1, self.real)
-        violation = b("Max", b("ReduceSum", misplaced, [1], keepdims=0), leading, idle)
+        empty = b("Sub", 1, self.real)
+        violation = b("Max", b("ReduceSum", misplaced, [1], keepdims=0), leading, empty)
         message = "attention_mask must be padded on the right, with a token of each row in the step"
         return start, self.real, [self.require_zero(violation, message)]
 
@@ -285,6 +322,8 @@ class Step(Shared):
         return self.require_zero(below, "a token id is negative")
 
     def _check_size(self) -> list[Value]:
+        if self.single:
+            return []
         b, limits = self.b, self.plan.step_limits
         batch, keys = b("Mul", self.batch(), self.several()), self.most_keys()
         keys = keys or b.const([self.plan.capacity])

@@ -55,12 +55,23 @@ def _group(plan: Plan, planned: GroupPlan) -> Record:
         "form": planned.form,
         "slots": planned.slots,
         "cache_bytes": plan.cache_bytes(planned),
-        "kernels": {phase: expected.kernel for phase, expected in planned.kernels.items()},
+        "kernels": _kernels(plan, planned),
         "optimisations": _chosen(planned.decisions),
         "workarounds": {
             w.capability: w.name + (f" until ORT {w.retired_in}" if w.retired_in else "")
             for w in planned.workarounds
         },
+    }
+
+
+def _kernels(plan: Plan, planned: GroupPlan) -> dict[str, str]:
+    """Those of the group's first layer, and then of any layers that differ."""
+    first, *others = plan.kernels(planned)
+    return {phase: expected.kernel for phase, expected in first.predicted.items()} | {
+        f"{phase} in layers {ranges(alike.layers)}": expected.kernel
+        for alike in others
+        for phase, expected in alike.predicted.items()
+        if expected.kernel != first.predicted[phase].kernel
     }
 
 

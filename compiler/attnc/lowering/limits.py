@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
+from attnc.lowering.attention.schedule import GqaKernel, GroupPlan
 from attnc.lowering.recurrent import recurrent_limits, ruled_out
-from attnc.lowering.schedule import GqaKernel, GroupPlan
 from attnc.options import Need
 from attnc.planning.request import Request
 

@@ -7,20 +7,24 @@ from dataclasses import replace
 
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.model import Spec
-from attnc.lowering import attention, limits
+from attnc.lowering import limits
+from attnc.lowering.attention import groups as attention
+from attnc.lowering.attention.schedule import GroupPlan
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle, expert_limits, expert_warnings
 from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
+from attnc.lowering.layouts import BrowserLayout
+from attnc.lowering.phases import TOP_BRANCH, plan_phases
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import LoweredModel
 from attnc.lowering.recurrent import recurrence_capabilities
 from attnc.lowering.rules import Rule, apply_rules
-from attnc.lowering.schedule import GroupPlan
 from attnc.lowering.scoring import scoring_ability, with_accurate_head
 from attnc.lowering.skip_norms import SKIP_NORMS
 from attnc.lowering.states import settle_states
+from attnc.lowering.step import StepPlan, plan_step
 from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
 from attnc.lowering.towers import FUSED_CLIPS, lower_towers
@@ -42,8 +46,8 @@ _NO_MEMORY_PATTERN: Rule[LoweredModel] = Rule(
 )
 _LEAN_STEP: Rule[LoweredModel] = Rule(
     "lean_step",
-    "a step of one token finds its place in four launches, and leaves the checks to longer steps",
-    lambda _, m: m,
+    "a step of one token finds its place in two launches, and leaves the checks to longer steps",
+    lambda _, m: replace(m, step=replace(m.step, lean=True)),
     phase="decode",
     obstacles=lambda request, m: [
         request.no_branches,
@@ -66,12 +70,13 @@ NAMES = (
     _FUSED_PROJECTIONS,
     RING,
     PAIRED_LATENTS,
+    TOP_BRANCH,
     *(r.name for r in RULES),
     *(r.name for r in attention.RULES),
 )
 
 
-def make_plan(spec: Spec, options: Options) -> Plan:
+def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None) -> Plan:
     """Plan a loaded spec. Of the options, `io`, `logits`, `scales` and `without` are unread."""
     capacity, capacity_warnings = settle_capacity(spec)
     io = choose("io", options.get("io") or spec.target.io, IOS)
@@ -80,17 +85,20 @@ def make_plan(spec: Spec, options: Options) -> Plan:
     request, caches, cache_warnings = plan_caches(request)
 
     groups = tuple(attention.lower_attention(request, cache) for cache in caches)
-    lowered = _lower_model(request, groups, logits)
+    abilities = limits.abilities(request, groups) | serving_abilities(request, groups, logits)
+    step = plan_step(request, logits, engine=abilities["engine"] is None)
+    lowered = _lower_model(request, groups, logits, step)
+    lowered = layout.fit(lowered) if layout else lowered
+    phases, top_branch = plan_phases(request, lowered)
 
     largest = step_limits(request, lowered)
     from_recurrences = recurrence_capabilities(request)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
-    abilities = limits.abilities(request, groups) | serving_abilities(request, groups, logits)
     abilities |= scoring_ability(request, lowered.storage, logits)
     abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
-    warnings += expert_warnings(lowered)
+    warnings += [*expert_warnings(lowered), *(layout.warnings(lowered) if layout else ())]
     relies_on = {
         *lowered.relies_on,
         *from_genai,
@@ -104,9 +112,11 @@ def make_plan(spec: Spec, options: Options) -> Plan:
         io=io,
         logits=logits,
         groups=groups,
+        phases=phases,
+        step=lowered.step,
         states=settle_states(request, groups),
         instructions=lowered.instructions,
-        decisions=lowered.decisions,
+        decisions=(*lowered.decisions, top_branch),
         storage=lowered.storage,
         session_options=lowered.session_options,
         relies_on=tuple(sorted(relies_on)),
@@ -116,13 +126,16 @@ def make_plan(spec: Spec, options: Options) -> Plan:
             *limits.known_limits(request, groups),
             *expert_limits(lowered),
             *largest.described(capacity),
+            *(layout.limits(lowered) if layout else ()),
         ),
         warnings=tuple(warnings),
         scales_file=scales_file(spec.path, options.get("scales")),
     )
 
 
-def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) -> LoweredModel:
+def _lower_model(
+    request: Request, groups: Sequence[GroupPlan], logits: Logits, step: StepPlan
+) -> LoweredModel:
     model, backend = request.spec.model, request.backend
     unused = f"it is not known to help on {backend.label}"
     fused = decide(
@@ -137,6 +150,7 @@ def _lower_model(request: Request, groups: Sequence[GroupPlan], logits: Logits) 
         logits=logits,
         groups=tuple(groups),
         storage=storage,
+        step=step,
         # Left to itself, ORT would widen every expert's weights on every step.
         instructions=instructions_of(
             model, request.target.dtype, wide_experts=backend.quantised_in_f32

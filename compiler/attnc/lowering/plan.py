@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attnc.backends.backend import Backend
+from attnc.backends.kernels import Prediction
 from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic
 from attnc.ir.model import Model, Spec
 from attnc.ir.program import Tensor
 from attnc.ir.state import State
+from attnc.lowering.attention.schedule import GroupPlan
+from attnc.lowering.phases import Phases
 from attnc.lowering.program import Instruction
-from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.rules import Phase
+from attnc.lowering.step import StepPlan
 from attnc.lowering.step_limits import StepLimits
 from attnc.lowering.storage import Storage
 from attnc.options import DTYPE_BYTES, Io, Logits, Need
@@ -30,6 +34,13 @@ class CacheScales(NamedTuple):
 
     key: list[list[float]]
     value: list[list[float]]
+
+
+class AlikeLayers(NamedTuple):
+    """Layers of one group, with the kernel that ONNX Runtime should run for them in each phase."""
+
+    layers: list[int]
+    predicted: dict[Phase, Prediction]
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,8 @@ class Plan:
     io: Io
     logits: Logits
     groups: tuple[GroupPlan, ...]
+    phases: Phases
+    step: StepPlan
     states: tuple[State, ...]
     instructions: Mapping[Tensor, Instruction] = field(repr=False)
     decisions: tuple[Decision, ...]
@@ -83,6 +96,15 @@ class Plan:
     def uses(self, name: str) -> bool:
         return any(d.on and d.name == name for d in self.decisions)
 
+    def kernels(self, planned: GroupPlan) -> list[AlikeLayers]:
+        found: dict[object, AlikeLayers] = {}
+        for layer in planned.layers:
+            phases = self.phases.layers[layer.index].phases
+            predicted = {phase: parts.predicted for phase, parts in phases.items()}
+            alike = found.setdefault(tuple(predicted.values()), AlikeLayers([], predicted))
+            alike.layers.append(layer.index)
+        return list(found.values())
+
     def cache_bytes(self, planned: GroupPlan, slots: int | None = None) -> int:
         """Bytes of one sequence's keys and values in a group, at `slots` or as planned."""
         row = (
@@ -91,4 +113,4 @@ class Plan:
             * planned.group.head_dim
             * DTYPE_BYTES[self.target.cache_dtype]
         )
-        return row * (slots or planned.slots) * (len(planned.owners) - len(planned.homes) // 2)
+        return row * (slots or planned.slots) * (len(planned.owners) - len(planned.latents) // 2)

@@ -10,7 +10,8 @@ from typing import Literal
 
 from attnc.ir import program as p
 from attnc.ir.model import Model
-from attnc.lowering.schedule import GroupPlan
+from attnc.lowering.attention.schedule import GroupPlan
+from attnc.lowering.step import StepPlan
 from attnc.lowering.storage import Storage
 from attnc.options import DType, Logits
 from attnc.planning.decisions import Decision
@@ -56,6 +57,7 @@ class LoweredModel:
     logits: Logits
     groups: tuple[GroupPlan, ...] = field(repr=False)
     storage: Storage
+    step: StepPlan
     instructions: Mapping[p.Tensor, Instruction] = field(repr=False)
     session_options: Mapping[str, object]
     decisions: tuple[Decision, ...]

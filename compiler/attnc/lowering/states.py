@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.ir.state import State
+from attnc.lowering.attention.schedule import GroupPlan
 from attnc.lowering.recurrent import unread_states
-from attnc.lowering.schedule import GroupPlan
 from attnc.planning.request import Request
 
 
@@ -28,7 +28,7 @@ def settle_states(request: Request, groups: Sequence[GroupPlan]) -> tuple[State,
                 # GroupQueryAttention shifts its rows to evict, after which no rewind is safe.
                 rewindable=not (planned.update == "ring" and planned.form == "gqa"),
                 reach=planned.facts.kept + planned.facts.window
-                if planned.schedule.static
+                if planned.update == "ring" and planned.form != "gqa"
                 else planned.facts.reach,
             )
         states.append(state)

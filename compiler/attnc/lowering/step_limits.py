@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attnc.ir import masks
+from attnc.lowering.attention.schedule import SINK_CHANNELS, GroupPlan, Kernel
 from attnc.lowering.program import LoweredModel
-from attnc.lowering.schedule import SINK_CHANNELS, GroupPlan, Kernel
 from attnc.options import DTYPE_BYTES
 from attnc.planning.request import Request
 
@@ -57,7 +57,7 @@ def step_limits(request: Request, lowered: LoweredModel) -> StepLimits:
         for g, k in longs
         if k.keys == "tiles" and not k.tile
     ]
-    if not request.backend.separate_device:
+    if not request.backend.offsets_in_32_bits:
         # Only the Tile of a folded mask has a cap.
         rows = [mask_rows(g, k) for g, k in whole if k.masked and k.folded]
         pairs = _LARGEST_COPY // 4 // max(rows) if rows else None

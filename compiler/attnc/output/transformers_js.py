@@ -5,28 +5,26 @@ from __future__ import annotations
 import json
 import tomllib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from attnc import manifest, targets
 from attnc.backends.registry import BACKENDS, HOST
 from attnc.checkpoints.tokenizer import CONFIGS
-from attnc.diagnostics import AttncError, Span, error, warning
+from attnc.diagnostics import AttncError, Span, error
 from attnc.ir.model import Spec
+from attnc.lowering.layouts import BrowserLayout
 from attnc.lowering.plan import Plan
 from attnc.options import Options, spelling
 from attnc.output.publishing import as_json
-from attnc.planning.decisions import Decision
 
 NAME = "transformers.js"
+LAYOUT = BrowserLayout(NAME)
 BATCH = "batch_size"  # it takes any other symbolic size of a cache for 0
 FACTS = tomllib.loads(Path(targets.__file__).with_name("transformers_js.toml").read_text("utf-8"))
 
 # By the weights' size in bits: what its `dtype` option calls them, and the suffix of their files.
 _PRECISIONS = {None: ("fp32", ""), 4: ("q4", "_q4"), 8: ("q8", "_quantized")}
-_LARGEST_BUFFER = 2**31
-_LOOKUP = "gather_quantized"
 
 
 def overrides(spec: Spec, options: Options) -> Options:
@@ -56,29 +54,6 @@ def overrides(spec: Spec, options: Options) -> Options:
             raise _refusal(f"a pin of {target.ort}", None, hint)
         fitting["ort"] = FACTS["ort"]
     return options | fitting
-
-
-def adapted(plan: Plan) -> Plan:
-    """The plan for a runtime that lacks one kernel, and for batches that are padded on the left."""
-    if _LOOKUP in plan.relies_on:
-        why = "the ORT build that it uses in browsers has no GatherBlockQuantized for the CPU"
-        plan = replace(
-            plan,
-            storage=replace(plan.storage, plain_lookups=True),
-            relies_on=tuple(name for name in plan.relies_on if name != _LOOKUP),
-            decisions=(*plan.decisions, Decision("plain_lookups", True, why)),
-        )
-    reason = f"{NAME} pads a batch on the left"
-    if plan.storage.bytes >= _LARGEST_BUFFER:
-        large = warning(
-            "the data file has 2 GiB or more, which a browser cannot be relied on to load",
-            hint="Node reads it from the disk; for a browser, use `--quant` or a smaller model",
-        )
-        plan = replace(plan, warnings=(*plan.warnings, large))
-    if plan.model.blocks:
-        limit = f"{reason}, which this model refuses. Give it one prompt at a time."
-        return replace(plan, limits=(*plan.limits, limit))
-    return replace(plan, decisions=(*plan.decisions, Decision("left_padding", True, reason)))
 
 
 def layout(plan: Plan) -> manifest.Layout:

@@ -22,7 +22,7 @@ from attnc.planning.workarounds import Workaround, work_around
 class CachePlan:
     """`slots` is the length of each cache at full capacity. `rejected` says why each form lost.
 
-    `homes` has the layer and the part of the one buffer of each layer that keeps only a latent.
+    `latents` has the layer and the part of the one buffer of each layer that keeps only a latent.
     """
 
     group: Group
@@ -38,7 +38,7 @@ class CachePlan:
     relies_on: tuple[str, ...]
     sinks: bool
     int8: bool
-    homes: Mapping[int, tuple[int, str]]
+    latents: Mapping[int, tuple[int, str]]
 
     @property
     def owners(self) -> tuple[Layer, ...]:
@@ -53,7 +53,9 @@ class CachePlan:
 
     def buffers_of(self, layer: int) -> tuple[tuple[int, str], ...]:
         """The layer and the part that name each buffer which an owner writes."""
-        return (self.homes[layer],) if layer in self.homes else ((layer, "key"), (layer, "value"))
+        return (
+            (self.latents[layer],) if layer in self.latents else ((layer, "key"), (layer, "value"))
+        )
 
     def uses(self, name: str) -> bool:
         """Whether the named optimisation or workaround is in the graph."""
@@ -97,7 +99,7 @@ def _plan(
     relied_on += needed(request, group, facts, form)
     relied_on += ring_capabilities(group, facts, form) if ring.on else []
     relied_on += ["int8_cache"] if request.target.int8_cache else []
-    pairing, homes = pair_latents(request, group, form)
+    pairing, latents = pair_latents(request, group, form)
     return CachePlan(
         group=group,
         layers=tuple(layer for layer in request.spec.model.attending if layer.group is group),
@@ -112,7 +114,7 @@ def _plan(
         relies_on=tuple(relied_on),
         int8=request.target.int8_cache,
         sinks=request.has_sinks(group),
-        homes=homes,
+        latents=latents,
     )
 
 

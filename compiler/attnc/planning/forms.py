@@ -131,7 +131,7 @@ def _inexpressible(
         return "bias", "the group has a bias"
     if form == "maskless" and group.softcap and request.has_sinks(group):
         return "softcap", "Attention would cap the sinks too"
-    biased = gqa_takes_bias(group, facts) and request.backend.separate_device
+    biased = gqa_takes_bias(group, facts) and not request.backend.gqa_bias_with_sinks
     if form == "gqa" and biased and request.has_sinks(group):
         return "mask", f"on {request.backend.label} it takes either a bias or sinks"
     return gqa_cannot_express(group, facts) if form == "gqa" else None

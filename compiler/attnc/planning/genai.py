@@ -35,7 +35,7 @@ def genai_needs(
     owners = {state.layer for state in model.states if state.update == "append"}
     used = {
         "genai_last_logits": logits == "last",
-        "genai_cacheless_layers": len(owners) < len(model.layers) or any(p.homes for p in groups),
+        "genai_cacheless_layers": len(owners) < len(model.layers) or any(p.latents for p in groups),
         "genai_recurrent_state": bool(model.replaced_states),
         "genai_recurrent_capture": bool(model.replaced_states and captures),
         "genai_head_size_per_layer": len({group.head_dim for group in model.groups}) > 1,

@@ -37,8 +37,8 @@ def pair_latents(
         "two layers share a key and a value buffer, so each latent is stored once",
         (form in ("internal", "gqa"), "this form's operator writes a key and a value of its own"),
     )
-    homes: dict[int, tuple[int, str]] = {}
+    latents: dict[int, tuple[int, str]] = {}
     if decision.on:
         for first, second in zip(latent[::2], latent[1::2], strict=False):
-            homes |= {first: (first, "key"), second: (first, "value")}
-    return [decision], homes
+            latents |= {first: (first, "key"), second: (first, "value")}
+    return [decision], latents

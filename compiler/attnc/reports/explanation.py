@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
+from attnc.backends.kernels import Prediction
 from attnc.ir.picture import picture
 from attnc.lowering.limits import Usual
 from attnc.lowering.plan import Decision, GroupPlan, Plan
+from attnc.lowering.rules import Phase
 from attnc.reports.footprint import Footprint
-from attnc.reports.summary import buffer, contrib, counted, heading, ranges, size, workarounds
+from attnc.reports.summary import (
+    among,
+    buffer,
+    contrib,
+    counted,
+    heading,
+    ranges,
+    size,
+    workarounds,
+)
 
 
 def explanation(plan: Plan, memory: Footprint, *, verbose: bool) -> str:
@@ -49,8 +61,13 @@ def _group(plan: Plan, planned: GroupPlan) -> Iterator[str]:
     yield f"  form: {planned.form} ({planned.reason})"
     yield f"  cache: {buffer(planned)}, {size(plan.cache_bytes(planned))}"
     label = "predicted " if plan.backend.separate_device else ""
-    for phase, expected in planned.kernels.items():
-        yield f"  {label}{phase} kernel: {expected.kernel} ({expected.reason})"
+    for phase in get_args(Phase):
+        layers: dict[Prediction, list[int]] = defaultdict(list)
+        for alike in plan.kernels(planned):
+            layers[alike.predicted[phase]] += alike.layers
+        for expected, indices in layers.items():
+            where = among(planned, sorted(indices))
+            yield f"  {label}{phase} kernel{where}: {expected.kernel} ({expected.reason})"
     yield from (f"  {text}" for text in workarounds(planned))
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from attnc.lowering.attention.assignment import Parts
 from attnc.lowering.plan import Decision, GroupPlan, Plan
+from attnc.lowering.rules import Phase
 from attnc.planning.decisions import NOT_CONTRIB
 
 
@@ -52,8 +54,9 @@ def summary(plan: Plan) -> str:
             f"{planned.form}, {buffer(planned)}, {size(plan.cache_bytes(planned))}"
         )
         if plan.backend.separate_device:
-            kernels = (f"{phase} {p.kernel}" for phase, p in planned.kernels.items())
-            lines.append(f"  {'':<{width}}  predicted: {', '.join(kernels)}")
+            for layers, predicted in plan.kernels(planned):
+                kernels = ", ".join(f"{phase} {p.kernel}" for phase, p in predicted.items())
+                lines.append(f"  {'':<{width}}  predicted{among(planned, layers)}: {kernels}")
         lines += [f"  {'':<{width}}  {text}" for text in workarounds(planned)]
     return "\n".join([*lines, *_totals(plan)])
 
@@ -82,8 +85,29 @@ def _group_data(plan: Plan, planned: GroupPlan) -> dict[str, Any]:
         "cache_bytes": plan.cache_bytes(planned),
         "decisions": _decision_data(planned.decisions),
         "workarounds": [asdict(workaround) for workaround in planned.workarounds],
-        "kernels": {phase: asdict(expected) for phase, expected in planned.kernels.items()},
+        "kernels": {phase: asdict(p) for phase, p in plan.kernels(planned)[0].predicted.items()},
+        "parts": _parts_data(plan, planned),
     }
+
+
+def _parts_data(plan: Plan, planned: GroupPlan) -> list[dict[str, Any]]:
+    """An entry for each set of layers that are alike."""
+    alike: dict[tuple[tuple[Phase, Parts], ...], list[int]] = {}
+    for layer in planned.layers:
+        phases = plan.phases.layers[layer.index].phases
+        alike.setdefault(tuple(phases.items()), []).append(layer.index)
+    return [
+        {"layers": layers}
+        | {
+            phase: {
+                "write": parts.write,
+                "reads": [{"keys": k.keys, "operator": k.operator} for k in parts.kernels],
+                **asdict(parts.predicted),
+            }
+            for phase, parts in phases
+        }
+        for phases, layers in alike.items()
+    ]
 
 
 def _decision_data(decisions: Iterable[Decision]) -> dict[str, Any]:
@@ -143,6 +167,11 @@ def buffer(planned: GroupPlan) -> str:
     if planned.form == "internal":
         return f"grows to {planned.slots} slots"
     return f"{'ring of ' if planned.uses('ring') else ''}{planned.slots} slots"
+
+
+def among(planned: GroupPlan, layers: Sequence[int]) -> str:
+    """Names the layers, unless they are all of the group's."""
+    return "" if len(layers) == len(planned.layers) else f" in layers {ranges(layers)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,1 @@
+"""Attention, composed from the parts that the plan names: a write, keys and a kernel."""

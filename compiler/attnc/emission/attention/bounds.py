@@ -1,0 +1,95 @@
+"""Which slots of a buffer a kernel reads, as counts on the host, and the copy of them."""
+
+from __future__ import annotations
+
+from attnc.emission.attention.caches.buffers import Buffers, GroupPart
+from attnc.emission.attention.caches.ring import Ring
+from attnc.emission.graph import Value
+from attnc.emission.sharing import counting, once
+from attnc.lowering.attention.schedule import Keys, When
+
+Span = tuple[Value, Value]
+
+# Gather copies this many slots at a time. One at a time, wide heads take a third longer.
+_RUN = 16
+
+
+class Bounds(GroupPart):
+    @once
+    def holds(self, when: When) -> Value:
+        b = self.b
+        if share := when.live_below:
+            low, high = self._live()
+            used: Value | None = b("Sub", high, low)
+        elif share := when.length_below:
+            used = self.step.most_keys()
+        else:
+            return self.step.holds(when)
+        part, whole = share.as_integer_ratio()
+        return b("Less", b("Mul", used, whole), b("Mul", self.slots(), part))
+
+    def slots(self) -> Value:
+        return self.step.shared(Buffers, self.group).slots()
+
+    @once
+    def of(self, keys: Keys, *, single: bool) -> Span | None:
+        """For each row's last query, or for the whole step. None is the whole buffer."""
+        b, step = self.b, self.step
+        if keys == "prefix":
+            stop = self.slots()
+            if total := step.most_keys():
+                stop = b("Min", stop, step.aligned(total))
+            if self.selects and not single:
+                fewest = step.plan.backend.key_alignment
+                stop = b("Min", stop, b("Max", b("Mul", stop, step.several()), fewest))
+            return b.const([0]), stop
+        if keys == "sliced":
+            return self._live() if single else self.of_columns(self.reach(b.const([0])), step.size)
+        if keys == "gathered":
+            # The mask hides the slots that fill up the first and the last run.
+            (low, high), run = self._live(), self._run_length()
+            return b("Sub", low, b("Mod", low, run)), b("Add", high, b("Mod", b("Neg", high), run))
+        return None
+
+    def reach(self, first: Value, block_start: Value | None = None) -> Value | None:
+        """The first step column that the queries from `first` on can see, if there is a bound."""
+        facts, ring = self.planned.facts, self.planned.update == "ring"
+        reach = facts.window if ring else facts.reach
+        if reach >= self.step.plan.capacity:
+            return None
+        low = self.b("Sub", first, reach - 1)
+        return self.b("Min", low, block_start) if block_start else low
+
+    def of_columns(self, low: Value | None, high: Value) -> Span:
+        """The slots of a linear buffer that hold those step columns, in any row."""
+        b, start = self.b, self.step.start
+        first = b("Max", b("Add", b("ReduceMin", start), low), 0) if low else b.const([0])
+        return first, b("Add", b("ReduceMax", start), high)
+
+    def gathered(self, buffer: Value) -> Value:
+        b, (shape, runs) = self.b, self._runs()
+        taken = b("Gather", b("Reshape", buffer, shape), runs, axis=2)
+        return b("Reshape", taken, [0, 0, -1, self.group.head_dim])
+
+    @once
+    def _live(self) -> Span:
+        """The slots that the last query of any row can see."""
+        b, step, reach = self.b, self.step, self.planned.facts.reach
+        if self.planned.update == "ring":
+            return b.const([0]), b("ReduceMax", step.shared(Ring, self.group).filled())
+        high = b("ReduceMax", step.length())
+        if reach >= step.plan.capacity:
+            return b.const([0]), high
+        return b("Max", b("Sub", b("ReduceMin", step.length()), reach), 0), high
+
+    @once
+    def _run_length(self) -> Value:
+        b = self.b
+        return b("Where", b("Equal", b("Mod", self.slots(), _RUN), 0), [_RUN], 1)
+
+    @once
+    def _runs(self) -> tuple[Value, Value]:
+        """The shape of a buffer cut into runs, and the runs within the bounds."""
+        b, run = self.b, self._run_length()
+        low, high = (b("Div", bound, run) for bound in self.of("gathered", single=True) or ())
+        return b("Concat", [0, 0, -1], run, [self.group.head_dim], axis=0), counting(b, low, high)

@@ -1,0 +1,1 @@
+"""Where keys and values are kept, and how a step is written there."""

@@ -1,1 +1,0 @@
-"""One module for each cache form, behind the interface in `base`."""

@@ -1,0 +1,1 @@
+"""Chooses the write, the keys and the kernel of each layer that attends, for each phase."""

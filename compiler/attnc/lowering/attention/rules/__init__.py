@@ -1,0 +1,1 @@
+"""Named rewrites of a group's schedule. A backend lists those that it uses."""
