@@ -85,9 +85,7 @@ class NumpyModel:
 
     def _seen(self, encoder: Encoder, pixels: Array, places: Array) -> tuple[Array, Array]:
         """One image's features, and their [x, y]."""
-        run = _Run(
-            self.read, {"pixels": pixels, "patch_x": places[:, 0], "patch_y": places[:, 1]}, {}
-        )
+        run = _Run(self, {"pixels": pixels, "patch_x": places[:, 0], "patch_y": places[:, 1]}, {})
         run.places[len(places)] = places
         features = run.result(encoder.program)
         return features, run.places[len(features)]
