@@ -43,7 +43,7 @@ def refusal(tmp_path, name="llama", **options):
         ("use_dora", True, "DoRA"),
         ("init_lora_weights", "pissa_niter_4", "pissa_niter_4"),
         ("trainable_token_indices", [5], "trainable tokens"),
-        ("target_parameters", ["experts.down_proj"], "parameters, such as experts"),
+        ("target_parameters", "experts.down_proj", "`target_parameters`"),
         ("alora_invocation_tokens", [5], "activated LoRA"),
         ("layer_replication", [[0, 1]], "replicated layers"),
         ("lora_bias", True, "a bias in LoRA"),
@@ -94,6 +94,7 @@ def test_the_wrong_kind_of_folder(tmp_path, folder):
         ("llama", {"modules_to_save": ["norm"]}, "cannot replace a tensor"),
         ("llama", {"vocab": 403}, "cannot replace a tensor"),
         ("llama", {"target_modules": ["embed_tokens"]}, "only the decoder's linears"),
+        ("qwen3_moe", {"target_modules": "all-linear"}, "only the decoder's linears"),
         ("gemma4", {}, "takes images or audio"),
     ],
 )

@@ -5,6 +5,9 @@ import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+import attnc
 from tests.support.tiny import tiny
 
 ATTENTION = ["q_proj", "v_proj"]
@@ -43,3 +46,13 @@ def tuned(name, folder, *, vocab=None, seed=0, **config):
                     parameter += 0.05 * torch.randn_like(parameter)
         model.save_pretrained(folder)
     return Tuned(Path(folder), model.eval())
+
+
+def assert_merges(name, own, scratch):
+    """The compiled model gives the tuned one's logits, which are not the base's."""
+    base = tiny(name)
+    folder = attnc.compile(base.spec, scratch / "out", adapter=own.folder, capacity=64).folder
+    ids = base.tokens(12)
+    want = own.logits(ids)[-1]
+    assert np.abs(want - base.logits(ids)[-1]).max() > 0.02
+    np.testing.assert_allclose(attnc.Driver(folder, threads=1).step([ids])[0], want, atol=1e-3)

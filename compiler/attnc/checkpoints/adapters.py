@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 from attnc.checkpoints import peft
+from attnc.checkpoints.adapter_names import Names, each_experts, matrices_of_experts
 from attnc.checkpoints.computed import like
+from attnc.checkpoints.expert_factors import of_experts
 from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.merging import Merged, factor_rows
-from attnc.checkpoints.peft import Adapter, Factors
+from attnc.checkpoints.peft import OTHER_BASE, Adapter, Factors
 from attnc.checkpoints.shards import Entry
-from attnc.checkpoints.tensors import HEAD, Tensors, open_checkpoint, same_numbers, spellings
-from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error, warning
-from attnc.ir.adapters import head_of, resized, token_tables, untied, with_low_ranks
+from attnc.checkpoints.stacks import OneEach, Stacked, taken_apart
+from attnc.checkpoints.tensors import HEAD, Tensors, open_checkpoint, same_numbers
+from attnc.diagnostics import AttncError, Diagnostic, error, warning
+from attnc.ir.adapters import head_of, off_grid, resized, token_tables, untied, with_low_ranks
+from attnc.ir.experts import Stack
 from attnc.ir.model import Checkpoint, Model, Spec
 from attnc.ir.program import Linear, Weight
 
-_OTHER_BASE = "check that the adapter was trained on this model"
 _MERGE_IT = "merge it with `--adapter`"
 
 
@@ -70,27 +73,38 @@ def open_weights(folder: Path, model: Model) -> Tensors:
     assert model.stated, "the model has not been adapted"
     base = replace(model.stated, adapter=None, switchable=())
     if not model.adapter:
-        return open_checkpoint(folder, base)
+        tensors = open_checkpoint(folder, base)
+        notes = (note for _, source in model.switchable for note in _changes(source, base).notes)
+        return replace(tensors, notes=(*tensors.notes, *notes))
     changes = _changes(model.adapter, base)
     tensors = open_checkpoint(folder, base, any_rows=_by_token(base).keys() & changes.saved)
     entries = dict(tensors.entries)
     if changes.table:
         entries[HEAD] = entries[changes.table.name]
     entries |= changes.saved
+    stacks = dict(tensors.stacks)
+    for name, layout in tensors.stacks.items():
+        if name in changes.saved:
+            stacks[name] = Stacked(layout.stack)
+        apart = OneEach(layout.stack)
+        if name in entries and any(weight.name in changes.factors for weight in apart.weights):
+            entries |= taken_apart(entries.pop(name), layout.stack)
+            stacks[name] = apart
+    flipped = _flipped(model, changes)
     for name, factors in changes.factors.items():
         own = entries[name]
-        entries[name] = Merged(*like(own, own.shape), own, factors, _flipped(model, name, factors))
+        entries[name] = Merged(*like(own, own.shape), own, factors, name in flipped)
     if changes.table and HEAD not in (weight.name for weight in model.weights):
         del entries[HEAD]
-    return replace(tensors, entries=entries, notes=(*tensors.notes, *changes.notes))
+    return Tensors(entries, (*tensors.notes, *changes.notes), stacks)
 
 
 def switchable_factors(source: Checkpoint, model: Model, base: Tensors) -> Mapping[str, Factors]:
     """One adapter's factors. PEFT also saves some modules that it has not changed."""
     changes = _changes(source, model.stated or model)
     for name, entry in changes.saved.items():
-        own = base.entries[changes.table.name if changes.table and name == HEAD else name]
-        if own.shape != entry.shape or not same_numbers(own, entry):
+        own = base.entries.get(changes.table.name if changes.table and name == HEAD else name)
+        if not own or own.shape != entry.shape or not same_numbers(own, entry):
             message = f"a switchable adapter cannot replace a tensor, as `{entry.name}` does"
             raise error(message, source.span, _MERGE_IT, [f"the adapter is {source.location}"])
     return changes.factors
@@ -101,19 +115,26 @@ def _changes(source: Checkpoint, model: Model) -> _Changes:
     head, names = head_of(model.decoder), {weight.name for weight in model.weights}
     tied = head is not None and head.weight in token_tables(model.decoder) and HEAD not in names
     changes = _Changes(head.weight if head and tied else None)
-    known = names | {HEAD} if tied else names
+    finder = Names(model, source, tied=tied)
+    wrappers: dict[str, list[str]] = defaultdict(list)
+    for module in adapter.pairs:
+        wrappers[peft.unwrapped(module)].append(module)
     theirs: dict[str, str] = {}
-    for name in dict.fromkeys([*adapter.factors, *adapter.saved]):
-        spelt = [name, *spellings(name, model.renames)]
-        if own := next((n for n in spelt if n in known), None):
+    for module, modules in wrappers.items():
+        name = f"{module}.weight"
+        if stacks := finder.stacks(module, adapter):
+            found = [*of_experts(adapter, modules, stacks)]
+        elif own := finder.find(name, or_an_experts=True):
+            found, theirs[own] = [(own, adapter.factors(each, name)) for each in modules], name
+        else:
+            continue
+        for own, factors in found:
+            finder.add(changes.factors, own, factors)
+    for name, entry in adapter.saved.items():
+        if own := finder.find(name):
+            finder.add(changes.saved, own, entry)
             theirs[own] = name
-        elif not any(fnmatchcase(n, i.pattern) for i in model.ignored for n in spelt):
-            hint = did_you_mean(name, known) or f"{_OTHER_BASE}; experts cannot be adapted"
-            raise error(f"the adapter changes `{name}`, which the model lacks", source.span, hint)
-        elif not changes.notes:
-            changes.notes.append(f"The adapter's changes to unused tensors are left out: `{name}`.")
-    changes.factors = {n: adapter.factors[t] for n, t in theirs.items() if t in adapter.factors}
-    changes.saved = {n: adapter.saved[t] for n, t in theirs.items() if t in adapter.saved}
+    changes.notes = finder.notes
     if changes.table:
         _follow_tie(changes, changes.table.name, adapter, theirs)
     return changes
@@ -140,7 +161,13 @@ def _for_merging(model: Model, changes: _Changes) -> Model:
         grown = {w: replace(w, shape=(*new, *w.shape[1:])) for w in by_token.values()}
         model = replace(model, decoder=resized(model.decoder, grown))
     _check_shapes(model, changes)
-    return model
+    stacks = [stack for stack in matrices_of_experts(model) if _adapts(changes, stack)]
+    return replace(model, decoder=off_grid(model.decoder, stacks)) if stacks else model
+
+
+def _adapts(changes: _Changes, stack: Stack) -> bool:
+    apart = (weight.name in changes.factors for weight in OneEach(stack).weights)
+    return stack.weight.name in changes.saved or any(apart)
 
 
 def _for_switching(model: Model) -> Model:
@@ -186,26 +213,25 @@ def _by_token(model: Model) -> dict[str, Weight]:
     return {weight.name: weight for weight in weights if weight.shape[0] == model.vocab}
 
 
-def _flipped(model: Model, name: str, factors: Factors) -> bool:
-    """Whether the weight is [in, out]."""
+def _flipped(model: Model, changes: _Changes) -> set[str]:
+    """The weights that are [in, out]."""
     ops = (tensor.op for program in model.programs for tensor in program.tensors)
-    transposed = (op.weight.name for op in ops if isinstance(op, Linear) and op.transposed)
-    return factors.embedding or name in transposed
+    transposed = {op.weight.name for op in ops if isinstance(op, Linear) and op.transposed}
+    return transposed | {name for name, factors in changes.factors.items() if factors.embedding}
 
 
 def _check_shapes(model: Model, changes: _Changes) -> None:
-    shapes = {weight.name: weight.shape for weight in model.weights}
+    shapes = {weight.name: weight.shape for weight in (*model.weights, *each_experts(model))}
     if changes.table:
         shapes.setdefault(HEAD, shapes[changes.table.name])
     found = [(name, entry.shape) for name, entry in changes.saved.items()]
-    for name, factors in changes.factors.items():
-        shape: tuple[int, ...] = factors.b.shape[0], factors.a.shape[1]
-        found.append((name, shape[::-1] if _flipped(model, name, factors) else shape))
+    flipped = _flipped(model, changes)
+    found += [(n, f.shape[::-1] if n in flipped else f.shape) for n, f in changes.factors.items()]
     if wrong := [(name, shape) for name, shape in found if shape != shapes[name]]:
         name, shape = wrong[0]
         message = f"the adapter is for a `{name}` of {list(shape)}, and the model's is"
         more = (f"{len(wrong) - 1} more differ",) if wrong[1:] else ()
-        raise AttncError(Diagnostic(f"{message} {list(shapes[name])}", None, _OTHER_BASE, more))
+        raise AttncError(Diagnostic(f"{message} {list(shapes[name])}", None, OTHER_BASE, more))
 
 
 def _other_base(source: Checkpoint, model: Model) -> Iterator[Diagnostic]:

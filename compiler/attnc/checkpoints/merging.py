@@ -27,7 +27,11 @@ class Merged(Computed):
 
     @property
     def sources(self) -> tuple[Entry, ...]:
-        return (*self.base.sources, self.factors.a, self.factors.b)
+        return (*self.base.sources, *self.factors.a.sources, *self.factors.b.sources)
+
+    @property
+    def published(self) -> Entry:
+        return self.base.published
 
     def scattered(self, transposed: bool) -> bool:
         return self.base.scattered(transposed)

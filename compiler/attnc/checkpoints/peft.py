@@ -20,14 +20,14 @@ WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 # PEFT's wrappers keep a module's own tensors under these names.
-_WRAPPED = re.compile(r"\.(base_layer|modules_to_save|original_module)(?=\.)")
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save|original_module)(?=\.|$)")
 # Any other key must be empty or false, so that a method newer than attnc is refused too.
 _KNOWN_KEYS = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision"),
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"),
     # The tensors show what these did.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("modules_to_save", "fan_in_fan_out"),
+    *("modules_to_save", "target_parameters", "fan_in_fan_out"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     # These do not change what a trained adapter computes.
     *("auto_mapping", "inference_mode", "lora_dropout", "eva_config", "runtime_config"),
@@ -41,9 +41,9 @@ _METHODS = {
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
     "lora_bias": "a bias in LoRA's B",
-    "target_parameters": "LoRA on parameters, such as experts",
     "trainable_token_indices": "trainable tokens",
 }
+OTHER_BASE = "check that the adapter was trained on this model"
 _MERGE_FIRST = "merge it with PEFT's `merge_and_unload()`, save that, and compile it as `--weights`"
 
 
@@ -56,20 +56,53 @@ class Factors:
     scale: float
     embedding: bool
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.b.shape[0], self.a.shape[1]
+
 
 @dataclass(frozen=True)
 class Adapter:
-    """`factors` and `saved` are by the name of the base's tensor, as transformers has it in memory.
+    """Names are as transformers has them in memory: a module's in `pairs`, a tensor's in `saved`.
 
     `originals` are what a tensor was before training copied it. `copied` has the endings of the
-    modules that were trained as copies.
+    modules that were trained as copies, and `parameters` those of the tensors that were adapted
+    without a module of their own.
     """
 
     folder: Path
-    factors: Mapping[str, Factors]
+    config: Mapping[str, Any]
+    pairs: Mapping[str, Mapping[str, Entry]]
     saved: Mapping[str, Entry]
     originals: Mapping[str, Entry]
     copied: tuple[str, ...]
+    parameters: tuple[str, ...]
+
+    @property
+    def takes_stacks_as_transposed(self) -> bool:
+        """PEFT took every stack of experts for [experts, in, out], until its release 0.19."""
+        return str(self.config.get("peft_version", "0.18.")).startswith("0.18.")
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{ending}") for ending in self.parameters)
+
+    def factors(self, module: str, name: str, experts: int = 1) -> Factors:
+        """Those that change the tensor `name`. A stack's have the ranks of all its `experts`."""
+        pair, path = self.pairs[module], self.folder / CONFIG
+        a, b, key = pair["A"], pair["B"], name if self.targets(name) else module
+        rank = _setting(self.config, "r", "rank_pattern", key, path)
+        alpha = _setting(self.config, "lora_alpha", "alpha_pattern", key, path)
+        if (len(a.shape), len(b.shape)) != (2, 2):
+            message = f"attnc does not support LoRA on the convolution `{module}`"
+            raise error(message, hint=_MERGE_FIRST)
+        if not 0 < rank * experts == a.shape[0] == b.shape[1]:
+            raise error(
+                f"{path} gives `{key}` the rank {rank}, "
+                f"but its A is {list(a.shape)} and its B is {list(b.shape)}",
+                hint="the config and the tensors come from different saves",
+            )
+        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        return Factors(a, b, scale, embedding=".lora_embedding_" in a.name)
 
     def shared(self, name: str) -> Entry | None:
         """What a tensor that is tied to this one has become, if it has changed."""
@@ -100,7 +133,7 @@ def read_adapter(folder: Path) -> Adapter:
         pickled = any(file.suffix in PICKLES for file in folder.glob("adapter_model.*"))
         raise error(f"{folder} has no {WEIGHTS}", hint=NO_PICKLES if pickled else None)
 
-    halves: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
+    halves: dict[str, dict[str, Entry]] = defaultdict(dict)
     saved: dict[str, Entry] = {}
     originals: dict[str, Entry] = {}
     for key, entry in sorted(read_header(folder / WEIGHTS).items()):
@@ -108,21 +141,31 @@ def read_adapter(folder: Path) -> Adapter:
         if entry.dtype not in FLOATS:
             raise error(f"`{key}` is stored as {entry.dtype}, and attnc reads F32, F16 and BF16")
         if match := _FACTOR.fullmatch(name):
-            halves[match[1], not match[2]][match[2] or match[3]] = entry
+            halves[match[1]][match[2] or match[3]] = entry
         elif ".lora_" in name:
             raise error(f"the adapter's tensor `{key}` is not plain LoRA", hint=_MERGE_FIRST)
         else:
-            (originals if ".original_module." in name else saved)[_WRAPPED.sub("", name)] = entry
+            (originals if ".original_module." in name else saved)[unwrapped(name)] = entry
     if not (halves or saved):
         raise error(f"{folder / WEIGHTS} holds no tensors", hint="save the adapter again")
-    factors = {
-        f"{module}.weight": _factors(module, pair, embedding, config, folder / CONFIG)
-        for (module, embedding), pair in halves.items()
-    }
-    copied = config.get("modules_to_save") or []
-    if not isinstance(copied, list) or not all(isinstance(name, str) for name in copied):
-        raise error(f"`modules_to_save` in {folder / CONFIG} is not a list of names")
-    return Adapter(folder, factors, originals | saved, originals, tuple(copied))
+    for module, pair in halves.items():
+        if missing := {"A", "B"} - pair.keys():
+            raise error(f"the adapter has no {min(missing)} for `{module}`", hint="save it again")
+    copied = _names(config, "modules_to_save", folder)
+    parameters = _names(config, "target_parameters", folder)
+    return Adapter(folder, config, dict(halves), originals | saved, originals, copied, parameters)
+
+
+def unwrapped(name: str) -> str:
+    """Without the parts that PEFT's wrappers add."""
+    return _WRAPPED.sub("", name)
+
+
+def _names(config: Mapping[str, Any], key: str, folder: Path) -> tuple[str, ...]:
+    names = config.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise error(f"`{key}` in {folder / CONFIG} is not a list of names")
+    return tuple(names)
 
 
 def _config(folder: Path) -> dict[str, Any]:
@@ -154,25 +197,6 @@ def _unsupported(config: Mapping[str, Any], path: Path) -> Iterator[Diagnostic]:
     for key, value in config.items():
         if value and key not in _KNOWN_KEYS:
             yield refusal(_METHODS.get(key, f"adapters with `{key}`"), key)
-
-
-def _factors(
-    module: str, pair: Mapping[str, Entry], embedding: bool, config: Mapping[str, Any], path: Path
-) -> Factors:
-    if missing := {"A", "B"} - pair.keys():
-        raise error(f"the adapter has no {min(missing)} for `{module}`", hint="save it again")
-    a, b = pair["A"], pair["B"]
-    rank = _setting(config, "r", "rank_pattern", module, path)
-    alpha = _setting(config, "lora_alpha", "alpha_pattern", module, path)
-    if (len(a.shape), len(b.shape)) != (2, 2):
-        raise error(f"attnc does not support LoRA on the convolution `{module}`", hint=_MERGE_FIRST)
-    if not 0 < rank == a.shape[0] == b.shape[1]:
-        raise error(
-            f"{path} gives `{module}` the rank {rank}, "
-            f"but its A is {list(a.shape)} and its B is {list(b.shape)}",
-            hint="the config and the tensors come from different saves",
-        )
-    return Factors(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), embedding)
 
 
 def _setting(

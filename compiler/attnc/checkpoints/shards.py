@@ -54,6 +54,11 @@ class Entry:
         """The tensors on disk that its numbers come from."""
         return (self,)
 
+    @property
+    def published(self) -> Entry:
+        """The checkpoint's tensor, before any adapter changed it."""
+        return self
+
     def rows(self, count: int, first: int, last: int, transposed: bool = False) -> NDArray[Any]:
         """Rows `first` up to `last` of the tensor seen as `count` rows, in its own element type."""
         width = math.prod(self.shape) // count

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.checkpoints.computed import Computed, like
 from attnc.checkpoints.shards import BLOCK_ELEMENTS, STRIP, Entry
 from attnc.ir.experts import Stack
 from attnc.ir.program import Weight
@@ -67,7 +68,7 @@ class Layout(ABC):
         return whole.reshape(stack.weight.shape)
 
 
-class _Stacked(Layout):
+class Stacked(Layout):
     @property
     def weights(self) -> tuple[Weight, ...]:
         return (self.stack.weight,)
@@ -89,7 +90,7 @@ class _Stacked(Layout):
         return own.rows(self.stack.outputs, first, last, self.stack.transposed)
 
 
-class _OneEach(Layout):
+class OneEach(Layout):
     """Always [out, in], with gate and up apart."""
 
     @property
@@ -110,9 +111,45 @@ class _OneEach(Layout):
         return entry.rows(entry.shape[0], first, last)
 
 
+@dataclass(frozen=True)
+class _Projection(Computed):
+    """What `OneEach` would have for one expert of a stacked tensor."""
+
+    stacked: Entry
+    layout: Layout
+    expert: int
+    projection: int
+
+    @property
+    def sources(self) -> tuple[Entry, ...]:
+        return self.stacked.sources
+
+    @property
+    def published(self) -> Entry:
+        return self.stacked
+
+    def scattered(self, transposed: bool) -> bool:
+        return self.stacked.scattered(self.layout.transposed)
+
+    def own_rows(self, first: int, last: int, transposed: bool) -> NDArray[Any]:
+        assert not transposed
+        entries = {self.layout.stack.weight.name: self.stacked}
+        return self.layout.projection(entries, self.expert, self.projection, first, last)
+
+
+def taken_apart(stacked: Entry, stack: Stack) -> dict[str, Entry]:
+    """The entries of `OneEach`."""
+    return {
+        weight.name: _Projection(
+            *like(stacked, weight.shape), stacked, Stacked(stack), *divmod(index, len(stack.each))
+        )
+        for index, weight in enumerate(OneEach(stack).weights)
+    }
+
+
 def layouts(stack: Stack) -> list[Layout]:
     """Those that the stack can have."""
-    return [_Stacked(stack), _OneEach(stack)]
+    return [Stacked(stack), OneEach(stack)]
 
 
 def layout_in(names: Collection[str], stack: Stack) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
+from attnc.ir.experts import Experts, Stack
 from attnc.ir.indices import are_tokens
 from attnc.ir.program import Elementwise, Linear, Lookup, Op, Program, Tensor, Weight
 
@@ -61,6 +62,17 @@ def resized(program: Program, weights: Mapping[Weight, Weight]) -> Program:
             logits.add(t := replace(t, op=op, width=new.shape[op.transposed]))
         elif t.width == vocab and (source := next((x for x in t.inputs if x in logits), None)):
             logits.add(t := replace(t, width=source.width))
+        return t
+
+    return _rewritten(program, rewrite)
+
+
+def off_grid(program: Program, stacks: Collection[Stack]) -> Program:
+    """Experts whose matrices change no longer hold MXFP4 values."""
+
+    def rewrite(t: Tensor) -> Tensor:
+        if isinstance(t.op, Experts) and any(stack in stacks for stack in t.op.stacks):
+            return replace(t, op=replace(t.op, mxfp4=False))
         return t
 
     return _rewritten(program, rewrite)

@@ -116,11 +116,13 @@ def in_blocks(entry: Entry, field: Field, block: int) -> Entry:
     return InBlocks(*like(entry, entry.shape), entry, field, block)
 
 
-def kept_together(entries: Iterable[Entry]) -> Kept | None:
-    """How several matrices are held as one, as a stack's are. Each has its own order."""
+def kept_together(entries: Iterable[Entry], fused: int) -> Kept | None:
+    """How a stack's matrices are held as one. Each run of `fused` shares an input, so an order."""
     each = [entry.kept() if isinstance(entry, Integers) else None for entry in entries]
     known = [kept for kept in each if kept]
     if len(known) < len(each) or len({(kept.bits, kept.scales) for kept in known}) != 1:
+        return None
+    if any(kept.order != known[index - index % fused].order for index, kept in enumerate(known)):
         return None
     return replace(
         known[0],
