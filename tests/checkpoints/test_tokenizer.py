@@ -28,6 +28,12 @@ def test_stop_tokens_come_from_every_source_once(handmade):
     assert (tokens["stop"], tokens["bos"]) == ([2, 5, 7, 9], 1)
 
 
+def test_the_tokenizers_own_end_is_a_stop_token(handmade):
+    handmade.json("config.json", text_config={"eos_token_id": 0})
+    handmade.json("tokenizer_config.json", eos_token="<|im_end|>")
+    assert read(handmade, ["<|endoftext|>", "<|im_end|>"]).tokens["stop"] == [0, 1]
+
+
 def test_ids_outside_the_vocabulary_are_dropped(handmade):
     handmade.json("config.json", eos_token_id=[2, VOCAB], bos_token_id=-1, pad_token_id=VOCAB)
     tokens = read(handmade, ["<unk>"]).tokens
@@ -54,7 +60,8 @@ def test_the_pad_id_is_one_that_no_prompt_holds(handmade, declared, special, pad
 def test_a_row_beyond_the_tokenizer_pads(handmade):
     handmade.json("config.json", eos_token_id=0)
     found = read(handmade, ["<eos>"], size=VOCAB - 2)
-    assert (found.tokens["pad"], found.limits) == (VOCAB - 1, ())
+    assert (found.tokens["pad"], found.limits) == (VOCAB - 2, ())
+    assert found.padding == (VOCAB - 2,)
 
 
 def test_a_byte_that_no_text_holds_pads(handmade):

@@ -1,8 +1,11 @@
 """A rewritten template gives the original's text, both in Jinja and in genai's own engine."""
 
+import functools
 import json
+import random
 
 import pytest
+from tokenizers import normalizers
 
 import attnc
 from attnc.prompts.portable import portable
@@ -50,6 +53,31 @@ MENDED = [
     "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{% endif %}{{ n }}{% endmacro %}{{ f(2) }}",
     "{% set a = 5 %}{% macro f(a, b=2) %}{% set c = a %}{{ c + b }}{% endmacro %}"
     "{{ f(a=1) }}{{ a }}{{ c }}",
+    "{{ messages[0].get('name') is none }}{{ think is iterable }}{{ true is number }}",
+    "{% set seen = ['a'] %}{{ ['a', 'b'] | reject('in', seen) | join }}{{ 'a' if false }}",
+    "{{ think | string }}{{ think ~ 'a' }}{{ [think, 0.5] | join('-') }}",
+]
+
+VALUES = {
+    "userName": 1e-7,
+    "user_id": None,
+    "Zone": [0.25, 1e15, -1234567890123456.5, 1e16, 2.0, 3, None, True, [], {}, {"a": None}],
+    "texts": ["it's", 'a "b"', "'\"\\", "\n\t\x08\x7f\xa0é\u200b"],
+    "empty": {},
+}
+CALL = {"role": "assistant", "content": None, "tool_calls": None, "arguments": VALUES}
+# The same, of the message above, as `m`, and its arguments, as `a`.
+WITH_TOOLS = [
+    "{{ a.userName | string }} {{ a.Zone[0] | safe }} {{ 'x' ~ a.userName }}",
+    "{% for key, value in a | items %}{{ value }};{% endfor %}{{ a }}",
+    "{{ a.Zone | join(',') }}{{ a.Zone | map('string') | join }}{{ a.userName | trim }}",
+    "{% if a.empty %}T{% endif %}{{ not a.empty }}{{ 1 if a.empty or a.no else 2 }}",
+    "{{ a.empty or 'b' }}{{ a.empty and 'b' }}{{ a.empty | default('c', true) }}",
+    "{% for key, value in a | dictsort %}{{ key }},{% endfor %}",
+    "{{ a | tojson(indent=4) }}",
+    "{{ a | tojson }}{{ a.Zone | map('tojson') | join }}",
+    "{{ a | tojson(separators=(',', ':'), sort_keys=true) }}",
+    "{{ 'tool_calls' in m }}{{ m.content is defined }}{{ m.content | trim }}",
 ]
 
 
@@ -62,9 +90,9 @@ def in_genai(tmp_path_factory):
     attnc.compile(handmade.spec, handmade.out)
     tokenizer = genai.Tokenizer(genai.Model(str(handmade.out)))
 
-    def rendered(template, **more):
+    def rendered(template, messages=MESSAGES, **more):
         try:
-            messages = json.dumps(MESSAGES)
+            messages = json.dumps(messages)
             return tokenizer.apply_chat_template(messages=messages, template_str=template, **more)
         except RuntimeError:
             return None
@@ -72,21 +100,75 @@ def in_genai(tmp_path_factory):
     return rendered
 
 
-def in_transformers(template, **more):
-    from transformers.utils.chat_template_utils import render_jinja_template
+def in_transformers(template, messages=MESSAGES):
+    return _transformers_tokenizer().apply_chat_template(
+        messages, chat_template=template, add_generation_prompt=True, tokenize=False, **TOKENS
+    )
 
-    given = {"chat_template": template, "add_generation_prompt": True, **TOKENS, **more}
-    return render_jinja_template([MESSAGES], **given)[0][0]
+
+@functools.cache
+def _transformers_tokenizer():
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=prompts.byte_level())
+
+
+def assert_mended(template, messages, in_genai):
+    want, mended = in_transformers(template, messages), portable(template, TOKENS)
+    assert in_genai(template, messages) != want, "genai no longer needs this rewrite"
+    assert mended.lacking == ()
+    assert render(template, messages, TOKENS) == want
+    assert in_transformers(mended.text, messages) == want
+    assert in_genai(mended.text, messages) == want
+    assert portable(mended.text, TOKENS) == mended
 
 
 @pytest.mark.parametrize("template", MENDED)
 def test_both_engines_give_transformers_text(template, in_genai):
-    want, mended = in_transformers(template), portable(template, TOKENS)
-    assert in_genai(template) != want, "genai no longer needs this rewrite"
-    assert mended.lacking == ()
-    assert render(template, MESSAGES, TOKENS) == want
-    assert in_transformers(mended.text) == in_genai(mended.text) == want
-    assert portable(mended.text, TOKENS) == mended
+    assert_mended(template, MESSAGES, in_genai)
+
+
+@pytest.mark.parametrize("template", WITH_TOOLS)
+def test_a_tools_values_are_written_as_python_writes_them(template, in_genai):
+    assert_mended("{% set m = messages[0] %}{% set a = m.arguments %}" + template, [CALL], in_genai)
+
+
+def test_reasoning_is_read_under_any_of_its_names(in_genai):
+    names = ("reasoning_content", "thinking", "reasoning")
+    fields = [*({name: name} for name in names), dict(zip(names, "abc", strict=True))]
+    fields += [{"reasoning_content": None, "thinking": "d", "reasoning": "e"}, {}]
+    template = "{% for m in messages %}{{ m.reasoning_content }},{{ m.thinking }};{% endfor %}"
+    assert_mended(template, [{"role": "assistant", **each} for each in fields], in_genai)
+
+
+def test_a_long_message_is_trimmed(in_genai):
+    messages = [{"role": "user", "content": "\u3000 " + "a " * 60_000 + "é\xa0\n"}]
+    assert_mended("{{ messages[0].content | trim }}", messages, in_genai)
+
+
+def test_genai_refuses_a_nul_and_not_its_spelling(in_genai):
+    mended = portable("{{ messages[0].content }}", TOKENS).text
+    assert in_genai(mended, [{"content": "a\0b"}]) is None
+    assert in_genai(mended, [{"content": "a\\\0b"}]) is None
+    assert in_genai(mended, [{"content": "a\\u0000b"}]) == "a\\u0000b"
+
+
+def test_genai_gets_text_in_form_c(in_genai):
+    template = "{% generation %}{{ messages[0].content }}{% endgeneration %}"
+    mended = portable(template, TOKENS, composes=True).text
+    scripts = [
+        "aeou<êạÅ\u212b\u0301\u0302\u0308\u0304\u0323\u0316\u0327\u031b\u0344",
+        "\u03b1\u03c9\u1f00\u1f71\u0313\u0342\u0345\u0301\u037e",
+        "\u0627\u0648\u0628\u064e\u0651\u0653\u0654\u0655",
+        "\u0915\u0928\u093c\u094d\u095b\u09c7\u09be\u09df\u0dd9\u0dcf\u0dca\u0e48\u0e38",
+        "\u1100\u1112\u1161\u1175\u11a8\u11c2\uac00\ud788\u304b\u3099\uf900\U0002f800你",
+    ]
+    draw = random.Random(0)
+    for letters in scripts:
+        text = " ".join("".join(draw.choices(letters, k=draw.randint(1, 6))) for _ in range(150))
+        messages = [{"role": "user", "content": text}]
+        assert in_genai(mended, messages) == normalizers.NFC().normalize_str(text) != text
+        assert in_transformers(mended, messages) == text
 
 
 def test_tools_keep_their_shape(in_genai):
@@ -106,10 +188,6 @@ def test_every_other_tag_is_printed_as_it_was_meant(in_genai):
     )
     mended = portable(template, TOKENS).text
     assert in_transformers(template) == in_genai(mended) == in_transformers(mended) == "Ha06"
-
-
-def test_a_template_that_genai_reads_rightly_is_left_alone():
-    assert portable(prompts.PLAIN, TOKENS).text == prompts.PLAIN
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import normalizers, pre_tokenizers, processors
+from tokenizers import models, normalizers, pre_tokenizers, processors
 
 import attnc
 from attnc.prompts.encoder import Encoder
@@ -88,12 +88,34 @@ def test_word_starts_after_every_special_token_are_kept(handmade):
     assert in_run(handmade.out) == in_genai(handmade.out) == in_transformers(handmade.folder)
 
 
-def test_files_that_genai_reads_rightly_are_copied(handmade):
-    save(handmade, byte_level())
-    assert compiled(handmade) == []
-    written = contents(handmade.out)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        assert written[name] == (handmade.folder / name).read_bytes()
+def test_merges_that_hold_a_carriage_return(handmade):
+    words = ["<unk>", "<s>", "</s>", "▁", "(", ")", "[", "\r", "[\r", ")[\r", "()", ")["]
+    tokenizer = sentencepiece("never")
+    tokenizer.model = models.BPE({word: n for n, word in enumerate(words)}, [])
+    save(handmade, tokenizer, chat_template="{{ messages[0].content }}")
+    stored = json.loads((handmade.folder / "tokenizer.json").read_bytes())
+    stored["model"]["merges"] = [") [", "( )", "[ \r", ") [\r"]
+    handmade.json("tokenizer.json", **stored | {"added_tokens": stored["added_tokens"][:3]})
+    compiled(handmade)
+    turns = [[{"role": "user", "content": "()["}]]
+    assert in_genai(handmade.out, turns) == in_transformers(handmade.out, turns) == [[4, 11]]
+    assert in_genai(with_the_checkpoints_files(handmade), turns)[0][-2:] == [10, 6]
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_transformers_pads_a_batch_as_genai_does(handmade, older):
+    import transformers
+
+    save(handmade, byte_level(), pad_token="</s>", padding_side="left")
+    if older:
+        handmade.json("special_tokens_map.json", pad_token="</s>")
+    compiled(handmade)
+    pad = json.loads((handmade.out / "genai_config.json").read_bytes())["model"]["pad_token_id"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(handmade.out)
+    short, long = tokenizer(["a", "a b c"], padding=True).input_ids
+    assert short == tokenizer("a").input_ids + [pad] * (len(long) - 1)
+    assert pad != tokenizer.eos_token_id
+    assert in_genai(handmade.out) == in_transformers(handmade.folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
@@ -135,13 +157,16 @@ def test_plain_text_opens_as_in_transformers(handmade, has_bos):
     assert stock.encode("the sky is blue").tolist() == want
 
 
-def test_run_normalises_and_compile_warns_that_genai_does_not(handmade):
+def test_a_chat_is_normalised_and_compile_warns_of_other_text(handmade):
     save(handmade, byte_level(nfc=True))
-    assert compiled(handmade) == ["onnxruntime-genai skips the tokenizer's NFC normaliser"]
+    assert compiled(handmade) == [
+        "outside the chat template, onnxruntime-genai skips the tokenizer's NFC normaliser"
+    ]
     turns = [[{"role": "user", "content": text}] for text in ("café", "cafe\u0301")]
     joined, apart = in_run(handmade.out, turns)
     assert joined == apart == in_transformers(handmade.folder, turns)[1]
-    assert in_genai(handmade.out, turns) != [joined, apart]
+    assert in_genai(handmade.out, turns) == [joined, apart]
+    assert in_genai(with_the_checkpoints_files(handmade), turns) != [joined, apart]
 
 
 def test_a_token_that_only_the_config_lists_is_one_token(handmade):

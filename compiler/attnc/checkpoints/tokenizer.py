@@ -35,6 +35,7 @@ TOKENIZER_FILES = (
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # The byte 0x01, as byte-fallback and byte-level vocabularies spell it.
 _CONTROL_TOKENS = ("<0x01>", "\u0101")
+_PAD = "<|attnc_pad|>"
 _CONVERT = "AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)"
 _USUAL_TOP_K = 50  # transformers' default
 _SAMPLERS_GENAI_LACKS = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
@@ -45,7 +46,7 @@ class Tokenizer:
     """`files` go into the model folder. `originals` are the checkpoint's, before any rewriting.
 
     `search` and `tags` are keys of genai's config: the sampling defaults, and the ids around tool
-    calls and reasoning.
+    calls and reasoning. `padding` has the ids that either genai or transformers may pad with.
     """
 
     files: Mapping[str, bytes]
@@ -55,6 +56,7 @@ class Tokenizer:
     originals: Mapping[str, bytes] = field(default_factory=dict)
     search: Mapping[str, float] = field(default_factory=dict)
     tags: Mapping[str, int] = field(default_factory=dict)
+    padding: tuple[int, ...] = ()
 
 
 def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
@@ -73,19 +75,29 @@ def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
     # genai reads neither UTF-16 nor a byte-order mark.
     texts = {n: read_text(paths[n], LARGEST_FILE) for n in stored if stored[n].startswith(_MARKS)}
     found = read_tokenization(folder) if folder and FILE in stored else None
-    if found:
-        stock = for_stock_genai(found)
-        texts |= stock.texts
-        warnings += stock.warnings
-    elif folder:
-        warnings.append(_missing(stored))
-    files = stored | {name: text.encode(errors="replace") for name, text in texts.items()}
-
-    stop = list(dict.fromkeys([*ids("eos_token_id"), *model.stop_tokens]))
+    # A chat model's configs may name only the end of a document, and its tokenizer the turn's.
+    end = found.special_id("eos_token") if found else None
+    ends = [end] if end is not None and 0 <= end < model.vocab else []
+    stop = list(dict.fromkeys([*ids("eos_token_id"), *ends, *model.stop_tokens]))
     bos = ids("bos_token_id")
     encoders = (model.media.image, model.media.audio) if model.media else ()
     taken = {*stop, *bos, *(encoder.token for encoder in encoders if encoder)}
     pad, limits = _pad(model, found, ids("pad_token_id"), taken)
+
+    padding = [pad]
+    if found:
+        if pad == found.pipeline.size:
+            found = found.with_token(_PAD)
+        spelt = (text for text, token in found.pipeline.added.items() if token["id"] == pad)
+        stock = for_stock_genai(found, shared := next(spelt, None))
+        texts |= stock.texts
+        warnings += stock.warnings
+        if not shared:  # to name an ordinary token there would change the ids of text that has it
+            own = found.special_id("pad_token")
+            padding += ends if own is None else [own]
+    elif folder:
+        warnings.append(_missing(stored))
+    files = stored | {name: text.encode(errors="replace") for name, text in texts.items()}
     return Tokenizer(
         files,
         Tokens(bos=bos[0] if bos else None, pad=pad, stop=stop),
@@ -94,6 +106,7 @@ def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
         originals=stored,
         search=search,
         tags=_tags(found, model.vocab) if found else {},
+        padding=tuple(dict.fromkeys(padding)),
     )
 
 
@@ -188,15 +201,19 @@ def _unused(found: Tokenization, declared: list[int], vocab: int) -> Iterator[in
     written = [found.template or "", names.get("bos_token", ""), names.get("eos_token", "")]
     special = {token["id"]: text for text, token in pipeline.added.items() if token.get("special")}
     free = {n: text for n, text in special.items() if not any(text in used for used in written)}
-    yield from (n for n in declared if n in free)
+    yield from (
+        n for n in (*declared, found.special_id("pad_token")) if n is not None and n in free
+    )
     yield from (n for n in free if re.fullmatch(r"\W*pad\W*", free[n], re.IGNORECASE))
 
     ordinary = pipeline.vocabulary
     if (
-        max([*ordinary.values(), *(token["id"] for token in pipeline.added.values()), 0])
-        < vocab - 1
+        len({*ordinary.values(), *(token["id"] for token in pipeline.added.values())})
+        == pipeline.size
     ):
-        yield vocab - 1  # a row of the table that no text maps to
+        yield pipeline.size  # a row of the table that no text maps to, and that a new token can
+    if pipeline.size < vocab:
+        yield vocab - 1
     never = "\xff" if pipeline.has("pre_tokenizer", "ByteLevel") else "<0xFF>"
     if never in ordinary:
         yield ordinary[never]  # UTF-8 has no such byte

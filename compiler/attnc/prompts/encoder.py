@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from attnc.diagnostics import error
 from attnc.prompts.pipeline import FILE
 from attnc.prompts.reading import read_tokenization
-from attnc.prompts.templates import Messages, render
+from attnc.prompts.templates import Messages, Tools, render
 
 
 class Encoder:
@@ -24,6 +24,7 @@ class Encoder:
             )
         self._files = read_tokenization(folder)
         self.template = self._files.template
+        self.end = self._files.special_id("eos_token")
         try:
             self._tokenizer = Tokenizer.from_str(self._files.pipeline.text())
         except Exception as failure:  # the library has no narrower type
@@ -32,14 +33,14 @@ class Encoder:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
-    def encode(self, messages: Messages) -> list[int]:
-        return self.opened(self.ids(self.prompt(messages)))
+    def encode(self, messages: Messages, tools: Tools = None) -> list[int]:
+        return self.opened(self.ids(self.prompt(messages, tools)))
 
-    def prompt(self, messages: Messages) -> str:
+    def prompt(self, messages: Messages, tools: Tools = None) -> str:
         """Without a template, the last message is text to complete."""
         if self.template is None:
-            return messages[-1]["content"]
-        return render(self.template, messages, self._files.special_tokens)
+            return str(messages[-1]["content"])
+        return render(self.template, messages, self._files.special_tokens, tools)
 
     def ids(self, text: str) -> list[int]:
         """The ids of the text alone, with no BOS."""

@@ -19,18 +19,18 @@ _UNDEFINED = "attnc_undefined"  # never set
 
 # What the engine has, and for each the counts of arguments and the keywords that it takes.
 _FILTERS: dict[str, tuple[Collection[int], Collection[str]]] = {
-    **dict.fromkeys(("count", "dictsort", "e", "escape", "int", "items", "last"), ((0,), ())),
-    **dict.fromkeys(("length", "list", "lower", "safe", "string", "unique"), ((0,), ())),
+    **dict.fromkeys(("count", "e", "escape", "int", "items", "last"), ((0,), ())),
+    **dict.fromkeys(("length", "list", "lower", "unique"), ((0,), ())),
     "default": ((1, 2), ("boolean",)),
     "indent": ((1,), ("first",)),
-    "join": ((0, 1), ()),
     "map": ((0,), ("attribute", "default")),
-    "tojson": ((0,), ("indent",)),
 }
 _METHODS = {"append": (1,), "get": (1, 2), "items": (0,), "title": (0,)}
 _METHODS |= dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"), (1,))
-_TESTS = {"boolean", "defined", "float", "integer", "iterable", "mapping", "none", "number"}
-_TESTS |= {"string"}
+_TESTS = {"boolean", "defined", "float", "integer", "mapping", "none", "string"}
+_JSON_OPTIONS = ("indent", "separators", "sort_keys")
+_TEXT_FILTERS = {"capitalize", "indent", "join", "replace", "safe", "string", "tojson", "trim"}
+_TEXT_FILTERS |= {"upper"}
 _FUNCTIONS_IT_LACKS = ("cycler", "dict", "lipsum")
 
 _TEST_OPERATORS = {
@@ -39,8 +39,9 @@ _TEST_OPERATORS = {
     **{"gt": "gt", "greaterthan": "gt", "ge": "gteq", "lt": "lt", "lessthan": "lt", "le": "lteq"},
     "in": "in",
 }
-_STRIPS = {"trim": "True, True", "strip": "True, True"}
-_STRIPS |= {"lstrip": "True, False", "rstrip": "False, True"}
+_STRIPS = {"trim": "", "strip": "", "lstrip": ", True, False", "rstrip": ", False, True"}
+_MAPPED = {"upper": "attnc_upper", "string": "attnc_text", "tojson": "attnc_json"}
+_MAPPED |= {"trim": "attnc_strip"}
 _FALSE_VALUES = (_UNDEFINED, "None", "False", "0", "''", "[]", "{}")
 
 
@@ -52,9 +53,42 @@ class Expressions(Printer):
         bound = {name.name for name in names if name.ctx != "load"}
         self.free = {name.name for name in names} - bound - set(given)
         self.lacking: dict[str, int] = {}
+        self.macros = {macro.name for macro in tree.find_all(nodes.Macro)}
         self._conditions = {id(node) for node in _conditions(tree)}
 
+    def statement(self, node: nodes.Node) -> Iterator[str]:
+        if isinstance(node, nodes.Output):
+            yield from (f"{{{{- {self._as_text(part).text} }}}}" for part in node.nodes)
+        else:
+            yield from super().statement(node)
+
     def expression(self, node: nodes.Node) -> Code:
+        code = self._rewritten(node)
+        is_tested = id(node) in self._conditions and not isinstance(node, nodes.And | nodes.Or)
+        return _truth(node, code) if is_tested else code
+
+    def _as_text(self, node: nodes.Node) -> Code:
+        return (
+            self.expression(node) if self._is_text(node) else Code(f"attnc_text({self.text(node)})")
+        )
+
+    def _is_text(self, node: nodes.Node | None) -> bool:
+        match node:
+            case nodes.Const(value=str()) | nodes.TemplateData() | nodes.Concat():
+                return True
+            case nodes.Add():
+                return self._is_text(node.left) or self._is_text(node.right)
+            case nodes.CondExpr():
+                return self._is_text(node.expr1) and self._is_text(node.expr2)
+            case nodes.Call(node=nodes.Name(name=name)):
+                return name in {*self.macros, "raise_exception", "strftime_now"}
+        return isinstance(node, nodes.Filter) and node.name in _TEXT_FILTERS
+
+    def _either(self, tested: nodes.Node, if_true: nodes.Node, if_false: nodes.Node) -> Code:
+        truth = _truth(tested, Code(self.primary(tested))).text
+        return Code(f"{self.primary(if_true)} if {truth} else {self.primary(if_false)}", Rank.LOOSE)
+
+    def _rewritten(self, node: nodes.Node) -> Code:
         match node:
             case nodes.Call(node=nodes.Getattr(node=subject, attr=name)):
                 return self._method(node, subject, name)
@@ -67,8 +101,15 @@ class Expressions(Printer):
             case nodes.Compare():
                 return self._comparison(node)
             case nodes.And() if id(node) not in self._conditions and not _is_boolean(node):
-                left = self.primary(node.left)  # the engine's `and` gives only True or False
-                return Code(f"{self.primary(node.right)} if {left} else {left}", Rank.LOOSE)
+                return self._either(node.left, node.right, node.left)  # `and` gives only a boolean
+            case nodes.Or() if id(node) not in self._conditions and _may_be_mapping(node.left):
+                return self._either(node.left, node.left, node.right)
+            case nodes.CondExpr(expr2=None):
+                return super().expression(_changed(node, expr2=nodes.Name(_UNDEFINED, "load")))
+            case nodes.Concat():
+                parts = (self._as_text(part) for part in node.nodes)
+                texts = (text if rank >= Rank.FILTER else f"({text})" for text, rank in parts)
+                return Code(" ~ ".join(texts), Rank.LOOSE)
             case nodes.Div():
                 left, right = self.primary(node.left), self.primary(node.right)
                 return Code(f"({left} * 1.0) / {right}", Rank.PRODUCT)
@@ -97,6 +138,8 @@ class Expressions(Printer):
             case "keys" | "values", [], []:
                 pairs = f"{self.subject(subject)}.items()"
                 return Code(f"{pairs} | map(attribute={int(name == 'values')}) | list", Rank.FILTER)
+            case "get", [key], []:  # the engine's default is undefined
+                return Code(f"{self.subject(subject)}.get({self.text(key)}, None)")
             case "lower", [], []:
                 return Code(f"{self.primary(subject)} | lower", Rank.FILTER)
         if name == "cycle" or (len(node.args) in _METHODS.get(name, ()) and not node.kwargs):
@@ -109,11 +152,11 @@ class Expressions(Printer):
         """What a string has both as a method and as a filter."""
         match name, node.args, node.kwargs:
             case _, [], [] if name in _STRIPS:
-                return Code(f"attnc_strip({self.text(subject)}, {_STRIPS[name]})")
+                return Code(f"attnc_strip({self.text(subject)}{_STRIPS[name]})")
             case "trim", [characters], []:
                 return Code(f"{self.subject(subject)}.strip({self.text(characters)})")
             case "replace", [old, new], []:
-                text = f"{self.primary(subject)} | default('') | string"
+                text = self._as_text(subject).text
                 return Code(f"attnc_replace({text}, {self.text(old)}, {self.text(new)})")
             case "upper", [], []:
                 return Code(f"attnc_upper({self.text(subject)})")
@@ -134,19 +177,35 @@ class Expressions(Printer):
                 return self._filter(_changed(node, name="default"), subject)
             case "length" | "count", [], [] if self._may_be_missing(subject):
                 return Code(f"{self.primary(subject)} | default([]) | length", Rank.FILTER)
-            case "tojson", [], [*named] if (kept := [*filter(_changes_json, named)]) != named:
-                return self._filter(_changed(node, kwargs=kept), subject)
+            case "string" | "safe", [], []:
+                return self._as_text(subject)
+            case "join", [] | [_], []:
+                texts = f"{self.text(subject, Rank.FILTER)} | {_mapped('string')}"
+                return Code(f"{texts} | join({self.arguments(node)})", Rank.FILTER)
+            case "default", [other, nodes.Const(value=True)], []:
+                return self._either(subject, subject, other)
+            case "default", [other], [nodes.Keyword(key="boolean", value=nodes.Const(value=True))]:
+                return self._either(subject, subject, other)
+            case "dictsort", [], []:
+                return Code(f"attnc_dictsort({self.text(subject)}) or attnc_result.value", Rank.OR)
+            case "tojson", [], [*named]:
+                given = {str(o.key): self.text(o.value) for o in filter(_changes_json, named)}
+                if given.keys() <= {*_JSON_OPTIONS}:
+                    options = "".join(f", attnc_{key}={value}" for key, value in given.items())
+                    return Code(f"attnc_json({self.text(subject)}{options})")
             case "selectattr" | "rejectattr", [attribute, *test], []:
                 if (steps := self._selection(name, f"{self.text(attribute)}, ", test)) is not None:
                     return Code(" | ".join([self.text(subject, Rank.FILTER), *steps]), Rank.FILTER)
+            case "select" | "reject", [nodes.Const(value="in"), nodes.Name(name=items)], []:
+                chosen = f"{name}('in' if attnc_jinja else 'attnc_in', {items})"
+                return Code(f"{self.text(subject, Rank.FILTER)} | {chosen}", Rank.FILTER)
             case "select" | "reject", [*test], []:
                 if (steps := self._selection(name, "", test)) is not None:
                     return Code(" | ".join([self.text(subject, Rank.FILTER), *steps]), Rank.FILTER)
-            case "map", [nodes.Const(value="upper")], []:
-                # genai takes a macro for a filter, and only in Jinja is a string a sequence.
-                mapped = "map('upper' if '' is sequence else 'attnc_upper')"
+            case "map", [nodes.Const(value=str(each))], [] if each in _MAPPED:
+                mapped = _mapped(each)
                 return Code(f"{self.text(subject, Rank.FILTER)} | {mapped}", Rank.FILTER)
-            case "map", [nodes.Const(value="trim" | "lower" | "string" | "tojson")], []:
+            case "map", [nodes.Const(value="lower")], []:
                 return super().expression(node)
         counts, keywords = _FILTERS.get(name, ((), ()))
         if len(node.args) in counts and all(pair.key in keywords for pair in node.kwargs):
@@ -191,8 +250,11 @@ class Expressions(Printer):
                 return Code(f"{subject} is boolean and {subject} == {word.title()}", Rank.AND)
             case "sameas", [nodes.Const(value=True | False | None as value)], _:
                 return self._test(_changed(node, name=str(value).lower(), args=[]))
-            case "sequence", [], _:
-                return Code(f"{subject} is iterable", Rank.COMPARISON)
+            case "sequence" | "iterable", [], _:
+                known = f"{subject} is defined or {subject} is none"
+                return Code(f"{subject} is iterable or not ({known})", Rank.OR)
+            case "number", [], _:
+                return Code(f"{subject} is number or {subject} is boolean", Rank.OR)
             case "odd" | "even", [], _:
                 return Code(f"{subject} % 2 == {int(node.name == 'odd')}", Rank.COMPARISON)
             case "divisibleby", [divisor], _:
@@ -234,6 +296,34 @@ def _changed(node: _Node, **fields: object) -> _Node:
     changed = copy.copy(node)
     vars(changed).update(fields)
     return changed
+
+
+def _mapped(name: str) -> str:
+    """genai takes a macro for a filter."""
+    return f"map('{name}' if attnc_jinja else '{_MAPPED[name]}')"
+
+
+def _truth(node: nodes.Node, code: Code) -> Code:
+    """To the engine an empty object is true."""
+    if not _may_be_mapping(node):
+        return code
+    value = code.text if code.rank >= Rank.FILTER else f"({code.text})"
+    return Code(f"{value} and {value} != {{}}", Rank.AND)
+
+
+def _may_be_mapping(node: nodes.Node) -> bool:
+    match node:
+        case nodes.Name(name="add_generation_prompt" | "tools" | "messages"):
+            return False
+        case nodes.Getattr(node=nodes.Name(name="loop"), attr=name):
+            return name.endswith("item")
+        case nodes.Call(node=nodes.Getattr(attr=name)) | nodes.Filter(name=name):
+            return name in ("get", "d", "default", "first", "last")
+        case nodes.And() | nodes.Or():
+            return _may_be_mapping(node.left) or _may_be_mapping(node.right)
+    return isinstance(
+        node, nodes.Name | nodes.Getattr | nodes.Getitem | nodes.CondExpr | nodes.Dict
+    )
 
 
 def _key(node: nodes.Node) -> nodes.Const | None:

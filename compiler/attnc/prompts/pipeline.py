@@ -20,6 +20,7 @@ LARGEST_FILE = 128 << 20
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _SEQUENCES = ("normalizers", "pretokenizers", "processors", "decoders")
 _MEMBER = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
+_STRING_MERGES = re.compile(r'"merges"\s*:\s*(\[)\s*"(#?)')
 
 Stage = Mapping[str, Any]
 
@@ -34,6 +35,18 @@ class Pipeline:
 
     def changed(self, **members: Any) -> Pipeline:
         return replace(self, head={**self.head, **members})
+
+    def with_paired_merges(self) -> Pipeline:
+        """genai drops `\\r` from a merge that is one string, so that it replaces another, and
+        never gets past a first one that begins with `#`."""
+        found = _STRING_MERGES.search(self.tail)
+        if not found or not (found[2] or self.tail.find("\\r", found.end()) >= 0):
+            return self
+        with validating(self.path):
+            merges, end = json.JSONDecoder().raw_decode(self.tail, found.start(1))
+            pairs = [merge.split(" ", 1) for merge in merges if not merge.startswith("#version")]
+        text = json.dumps(pairs, ensure_ascii=False)
+        return replace(self, tail=self.tail[: found.start(1)] + text + self.tail[end:])
 
     def text(self) -> str:
         members = json.dumps(self.head, indent=2, ensure_ascii=False).removesuffix("\n}")
@@ -56,6 +69,12 @@ class Pipeline:
     def added(self) -> dict[str, Stage]:
         """The added tokens, by their text."""
         return {token["content"]: token for token in self.head["added_tokens"]}
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        added = (token["id"] for token in self.added.values())
+        return 1 + max([*self.vocabulary.values(), *added], default=-1)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

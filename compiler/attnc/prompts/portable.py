@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from jinja2 import TemplateSyntaxError, nodes
 
 from attnc.prompts.expressions import Expressions
-from attnc.prompts.printer import Code, Printer, UnprintableError, block, quoted, tag
+from attnc.prompts.helpers import helpers_of
+from attnc.prompts.printer import Code, UnprintableError, block, quoted, tag
 from attnc.prompts.templates import environment
 
 _HEADING = "{#- Rewritten by attnc, to give transformers' text in onnxruntime-genai too. #}"
@@ -19,8 +18,6 @@ _WHOLE_TOOLS = "{#- genai flattens each tool, unless the template has the words 
 _OPTIONAL = ("tools", "documents")
 _GIVEN = ("messages", "add_generation_prompt", *_OPTIONAL)
 _TOKENS_IT_KNOWS = ("bos_token", "eos_token")
-# What Jinja's lexer resolves, and genai's does not: most escapes, `{%+`, and raw blocks.
-_LEXED_OTHERWISE = re.compile(r"""\\[^nrt\\'"]|\{%\+|\+%\}|\{%-?\s*raw\b""")
 
 
 @dataclass(frozen=True)
@@ -32,24 +29,27 @@ class Portable:
 
 
 def portable(
-    template: str, special_tokens: Mapping[str, str], unspaced: Sequence[str] = ()
+    template: str,
+    special_tokens: Mapping[str, str],
+    unspaced: Sequence[str] = (),
+    composes: bool = False,
 ) -> Portable:
-    """The template itself if both engines read it alike, or if it cannot be rewritten.
+    """The template itself if it cannot be rewritten.
 
-    If `unspaced` is given, a space goes before a text that begins with none of those.
+    If `unspaced` is given, a space goes before a text that begins with none of those. If it
+    `composes`, genai gets the text in Unicode's form C.
     """
     if template.startswith(_HEADING):
         return Portable(template)
     try:
         tree = environment().parse(template)
         rewriter = _Scopes(tree, (*_GIVEN, *special_tokens))
-        lines = _spaced(rewriter.lines(tree.body), unspaced)
+        lines = [*_spaced(rewriter.lines(tree.body), unspaced)]
+        if composes:
+            lines = _composed(lines, has_spans=tree.find(nodes.Scope) is not None)
         body = "\n".join([*_opening_lines(tree, special_tokens), *lines])
         notes = [_WHOLE_TOOLS] if "tools" in _names(tree, "load") else []
-        text = "\n".join([_HEADING, *notes, *_helper_lines(body), body])
-        is_plain = not notes and not _LEXED_OTHERWISE.search(template)
-        if is_plain and [*_words(template)] == [*_words(text)]:
-            text = template
+        text = "\n".join([_HEADING, *notes, *helpers_of(body), body])
     except TemplateSyntaxError as problem:
         return Portable(template, (f"the syntax on line {problem.lineno} ({problem.message})",))
     except UnprintableError as problem:
@@ -66,7 +66,6 @@ class _Scopes(Expressions):
     def __init__(self, tree: nodes.Template, given: Sequence[str]) -> None:
         super().__init__(tree, given)
         self._globals = {*given, *_assigned(tree.body)}
-        self._macros = {macro.name for macro in tree.find_all(nodes.Macro)}
         self._visible = [self._globals]
 
     def statement(self, node: nodes.Node) -> Iterator[str]:
@@ -82,7 +81,7 @@ class _Scopes(Expressions):
 
     def expression(self, node: nodes.Node) -> Code:
         match node:
-            case nodes.Call(node=nodes.Name(name=name)) if name in self._macros:
+            case nodes.Call(node=nodes.Name(name=name)) if name in self.macros:
                 named = [nodes.Keyword(self._parameter(str(k.key)), k.value) for k in node.kwargs]
                 node = nodes.Call(node.node, node.args, named, node.dyn_args, node.dyn_kwargs)
         return super().expression(node)
@@ -148,8 +147,8 @@ def _read_unset(body: Iterable[nodes.Node], known: set[str]) -> set[str]:
 
 def _opening_lines(tree: nodes.Template, special_tokens: Mapping[str, str]) -> Iterator[str]:
     """Sets what transformers passes to a template, and genai does not."""
-    tested = (test.node for test in tree.find_all(nodes.Test) if test.name == "none")
-    for name in sorted({n.name for n in tested if isinstance(n, nodes.Name)} & {*_OPTIONAL}):
+    yield "{{- attnc_prepare() }}"
+    for name in sorted(_names(tree, "load") & {*_OPTIONAL}):
         yield tag(f"set {name} = {name} | default(None)")
     for name in sorted(_names(tree, "load") & special_tokens.keys() - {*_TOKENS_IT_KNOWS}):
         yield tag(f"set {name} = {quoted(special_tokens[name])}")
@@ -163,21 +162,8 @@ def _spaced(lines: Iterable[str], unspaced: Sequence[str]) -> Iterable[str]:
     return [*block("set attnc_prompt", lines, "endset"), printed]
 
 
-def _helper_lines(body: str) -> Iterator[str]:
-    if "attnc_" in body:
-        source = Path(__file__).with_name("helpers.jinja").read_text(encoding="utf-8")
-        macros = environment().parse(source).find_all(nodes.Macro)
-        yield from Printer().lines(macro for macro in macros if macro.name in body)
-
-
-def _words(template: str) -> Iterator[object]:
-    """The tokens as genai's engine sees them, with text spelt as the string that would print it."""
-    stream = environment(trimming=False).lexer.tokenize(template)
-    for _, kind, value in stream:
-        if kind == "data":
-            yield from ("variable_begin", ("string", value), "variable_end")
-        elif kind.endswith(("_begin", "_end")):
-            yield kind
-        else:
-            constant = kind == "name" and value in ("true", "false", "none")
-            yield kind, value.capitalize() if constant else value
+def _composed(lines: list[str], has_spans: bool) -> list[str]:
+    """transformers finds the assistant's spans only in text that is printed at once."""
+    whole = [*block("set attnc_whole_text", lines, "endset")]
+    whole.append("{{- attnc_compose(attnc_whole_text) }}")
+    return [*block("if attnc_jinja", lines), *block("else", whole, "endif")] if has_spans else whole

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ CONVENTIONS = tomllib.loads(Path(__file__).with_name("conventions.toml").read_te
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
+OLDER_CONFIG = "special_tokens_map.json"
 WORD_START = "\u2581"
 
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
@@ -37,14 +38,25 @@ class Tokenization:
     special_tokens: Mapping[str, str]
     template: str | None
     has_template_file: bool
+    older_config: Mapping[str, Any]
+
+    def special_id(self, name: str) -> int | None:
+        """The id of a token such as `eos_token`."""
+        token = self.pipeline.added.get(self.special_tokens.get(name, ""))
+        return int(token["id"]) if token else None
+
+    def with_token(self, text: str) -> Tokenization:
+        """With one more special token, whose id is the next."""
+        token = {"id": self.pipeline.size, "content": text, **_FLAGS, "special": True}
+        tokens = [*self.pipeline.head["added_tokens"], token]
+        return replace(self, pipeline=self.pipeline.changed(added_tokens=tokens))
 
     @property
     def opening(self) -> list[int]:
         """The ids before a text that has no template, such as a BOS."""
         steps = self.pipeline.steps("post_processor")
         if not steps and self.config.get("add_bos_token") is True:
-            bos = self.pipeline.added.get(self.special_tokens.get("bos_token", ""))
-            return [bos["id"]] if bos else []
+            return [] if (bos := self.special_id("bos_token")) is None else [bos]
         with validating(self.stored.path):
             return [
                 int(number)
@@ -59,7 +71,7 @@ def read_tokenization(folder: Path) -> Tokenization:
     stored = read_pipeline(folder / tokenizer_json.FILE)
     config = _json(folder / CONFIG)
     # transformers reads the older file only beside an older config, and then prefers it.
-    older = _json(folder / "special_tokens_map.json")
+    older = _json(folder / OLDER_CONFIG)
     defaults = CONVENTIONS["defaults"].get(class_of(config), {})
     is_new = "added_tokens_decoder" in config
     settings = {**older, **defaults, **config} if is_new else {**defaults, **config, **older}
@@ -72,7 +84,8 @@ def read_tokenization(folder: Path) -> Tokenization:
     if _is_rebuilt(stored, config, _json(folder / "config.json")):
         pipeline = _with_word_starts(pipeline, config)
     template = _template(folder, config)
-    return Tokenization(stored, pipeline, config, special, template, (folder / TEMPLATE).is_file())
+    has_file = (folder / TEMPLATE).is_file()
+    return Tokenization(stored, pipeline, config, special, template, has_file, older)
 
 
 def class_of(config: Mapping[str, Any]) -> str:

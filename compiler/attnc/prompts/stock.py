@@ -13,7 +13,15 @@ from typing import Any
 
 from attnc.diagnostics import Diagnostic, warning
 from attnc.prompts.pipeline import FILE, Pipeline, Stage
-from attnc.prompts.reading import CONFIG, CONVENTIONS, TEMPLATE, WORD_START, Tokenization, class_of
+from attnc.prompts.reading import (
+    CONFIG,
+    CONVENTIONS,
+    OLDER_CONFIG,
+    TEMPLATE,
+    WORD_START,
+    Tokenization,
+    class_of,
+)
 
 _GENAI_ONLY = "tokenizer_module.json"  # genai lays it over the config
 _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
@@ -30,21 +38,26 @@ class Stock:
     warnings: tuple[Diagnostic, ...]
 
 
-def for_stock_genai(found: Tokenization) -> Stock:
+def for_stock_genai(found: Tokenization, pad: str | None) -> Stock:
+    """With `pad`, the special token that genai pads with, transformers pads a batch as it does."""
     texts = {}
     scheme, has_template = _word_start_scheme(found.pipeline), found.template is not None
-    pipeline = _with_digits_split(found.pipeline)
+    pipeline = _with_digits_split(found.pipeline).with_paired_merges()
     if scheme:
         # `first` marks the start of the whole text alone. In a chat, the template can do that.
         pipeline = _with_word_starts(
             pipeline, scheme == "always" or (scheme == "first" and not has_template)
         )
     warnings = [_first_word_warning(has_template)] if scheme == "first" else []
-    if pipeline.head != found.stored.head:
+    if pipeline != found.stored:
         texts[FILE] = pipeline.text()
     warnings += _ignored_steps(pipeline, found.template or "")
 
-    config = _config(found)
+    config = _config(found) | {"padding_side": "right"}
+    if pad:
+        config["pad_token"] = pad
+        if "pad_token" in found.older_config:
+            texts[OLDER_CONFIG] = _json({**found.older_config, "pad_token": pad})
     unsplit = CONVENTIONS["unsplit_class"]
     if _marks_words(pipeline) and pipeline.algorithm == "BPE" and class_of(config) != unsplit:
         texts[_GENAI_ONLY] = json.dumps({"tokenizer_class": unsplit}) + "\n"
@@ -53,7 +66,8 @@ def for_stock_genai(found: Tokenization) -> Stock:
 
         written = found.template + "".join(found.special_tokens.values())
         starts = [" ", *(text for text in pipeline.added if text in written)]
-        template = portable(found.template, found.special_tokens, starts * (scheme == "first"))
+        unspaced, composes = starts * (scheme == "first"), pipeline.has("normalizer", "NFC")
+        template = portable(found.template, found.special_tokens, unspaced, composes)
         # genai prefers the config's template, and transformers and genai's examples the file.
         if found.config.get("chat_template"):
             config["chat_template"] = template.text
@@ -68,8 +82,12 @@ def for_stock_genai(found: Tokenization) -> Stock:
         message = f"`chat_template` in {CONFIG} has no text named `default`, so it is left out"
         warnings.append(warning(message, hint=f"save the template to use as {TEMPLATE}"))
     if config != found.config:
-        texts[CONFIG] = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+        texts[CONFIG] = _json(config)
     return Stock(texts, tuple(warnings))
+
+
+def _json(config: Mapping[str, Any]) -> str:
+    return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
 
 
 def _config(found: Tokenization) -> dict[str, Any]:
@@ -161,8 +179,9 @@ def _ignored_steps(pipeline: Pipeline, template: str) -> Iterator[Diagnostic]:
         ignored.append(f"its {pipeline.algorithm} model")
     for step in pipeline.steps("normalizer"):
         if (kind := step.get("type")) in _UNICODE_FORMS:
+            where = "outside the chat template, " * (kind == "NFC" and bool(template))
             yield warning(
-                f"onnxruntime-genai skips the tokenizer's {kind} normaliser",
+                f"{where}onnxruntime-genai skips the tokenizer's {kind} normaliser",
                 hint=f'there, first pass text through `unicodedata.normalize("{kind}", text)`',
             )
         elif not _is_word_mark(step):

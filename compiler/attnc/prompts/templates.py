@@ -14,7 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from attnc.diagnostics import error
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class _Generation(Extension):
@@ -28,10 +31,9 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def environment(*, trimming: bool = True) -> ImmutableSandboxedEnvironment:
-    """Without `trimming`, the white space around tags stays, as it does in genai."""
+def environment() -> ImmutableSandboxedEnvironment:
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=trimming, lstrip_blocks=trimming, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
@@ -39,13 +41,25 @@ def environment(*, trimming: bool = True) -> ImmutableSandboxedEnvironment:
     return sandbox
 
 
-def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
+def render(
+    template: str, messages: Messages, special_tokens: Mapping[str, str], tools: Tools = None
+) -> str:
     """The conversation's text, up to where the assistant's next turn begins."""
-    given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+    messages = [*map(_prepared, messages)]
+    given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": True}
     try:
         return environment().from_string(template).render({**special_tokens, **given})
     except Exception as failure:  # a template can raise whatever Python can
         raise error("the chat template refuses the conversation", notes=[str(failure)]) from None
+
+
+def _prepared(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A null field counts as absent, and reasoning goes under each name that templates read."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING:
+        if key in fields:
+            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
+    return fields
 
 
 def _to_json(

@@ -4,65 +4,63 @@ from __future__ import annotations
 
 import json
 import math
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from attnc.diagnostics import AttncError
 from attnc.prompts.encoder import Encoder
-from attnc.prompts.templates import Messages
+from attnc.prompts.templates import Messages, Tools
 from attnc.runtime.chat.text import tokenizer_of
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import reporting
 from attnc.verification.results import Outcome, refusal_note
 
-Encode = Callable[[Messages], list[int]]
+Encode = Callable[[Messages, Tools], list[int]]
 
 SCENARIO = "prompt ids"
-_ACCENTS = "Grüße aus dem café! Привет, 你好 👋"
-_CONVERSATIONS: dict[str, Sequence[tuple[str, str]]] = {
-    "one turn": [("user", "Why is the sky blue?")],
-    "a system prompt": [("system", "Answer briefly."), ("user", "What's 12 + 345?")],
-    "several turns": [
-        ("user", "Name a colour."),
-        ("assistant", "Blue, like the sea."),
-        ("user", 'And "another" one?\n\n- Not red\n- Not green'),
-    ],
-    "non-ASCII text": [("user", _ACCENTS)],
-    "white space around a turn": [("user", "Hello \n"), ("assistant", " Hi."), ("user", "Bye.")],
-}
+_STOPS = "stop tokens"
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A conversation and its right ids. Without a template, its last message is plain text."""
+    """A conversation and its right ids. Without a template, its last message is plain text.
+
+    `end` is the token that the reference's tokenizer ends a reply with.
+    """
 
     name: str
     messages: Messages
+    tools: Tools
     ids: Sequence[int]
     is_chat: bool
+    end: int | None
 
 
-def prompts_of(encode: Encode, is_chat: bool) -> tuple[Prompt, ...]:
+def prompts_of(encode: Encode, is_chat: bool, end: int | None = None) -> tuple[Prompt, ...]:
     """A template may refuse some conversations, such as those with a system prompt."""
     found = []
-    for name, turns in _CONVERSATIONS.items():
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            found.append(Prompt(name, messages, encode(messages), is_chat))
-        except AttncError:
-            continue
+    for name, given in json.loads(Path(__file__).with_name("chats.json").read_bytes()).items():
+        messages, tools = given["messages"], given.get("tools")
+        if is_chat or not given.get("needs_template"):
+            with suppress(AttncError):
+                found.append(Prompt(name, messages, tools, encode(messages, tools), is_chat, end))
     return tuple(found)
 
 
 def compare_prompts(
     session: GenaiSession, prompts: Sequence[Prompt], notes: list[str]
 ) -> Iterator[Outcome]:
-    """One row, whose error is the number of conversations that get other ids."""
+    """One row, whose error is the number of conversations that get other ids.
+
+    Another fails a folder whose replies would never stop.
+    """
     if not prompts:
         return
     try:
         encoder, stock = Encoder(session.folder), _stock(session, prompts[0].is_chat)
+        yield from _stops(session, encoder, prompts[0], notes)
         ways = {"onnxruntime-genai": stock, "`attnc run`": encoder.encode}
         if session.contract is None:
             del ways["`attnc run`"]
@@ -70,9 +68,8 @@ def compare_prompts(
             prompt.name: f"{who} {difference}"
             for who, encode in reversed(ways.items())
             for prompt in prompts
-            if (difference := _difference(encoder, encode(prompt.messages), prompt.ids))
+            if (difference := _difference(encoder, encode, prompt))
         }
-        notes += _unnormalised(encoder, stock)
     except AttncError as refusal:
         notes.append(refusal_note(SCENARIO, refusal))
         yield Outcome(SCENARIO, "genai", 0, math.inf, 0.0, 0.0)
@@ -82,15 +79,28 @@ def compare_prompts(
     yield Outcome(SCENARIO, "genai", positions, len(wrong), 0.0, 1 - len(wrong) / len(prompts))
 
 
+def _stops(
+    session: GenaiSession, encoder: Encoder, prompt: Prompt, notes: list[str]
+) -> Iterator[Outcome]:
+    end = encoder.end if prompt.end is None else prompt.end
+    if end is not None and end not in session.stop and end < session.config["model"]["vocab_size"]:
+        notes.append(
+            f"The tokenizer ends a reply with {encoder.pieces([end])[0]!r}, and onnxruntime-genai "
+            f"would carry on after it. Add {end} to `eos_token_id` in genai_config.json."
+        )
+        yield Outcome(_STOPS, "genai", 0, 1, 0.0, 0.0)
+
+
 def _stock(session: GenaiSession, is_chat: bool) -> Encode:
     tokenizer = tokenizer_of(session)
 
-    def encode(messages: Messages) -> list[int]:
+    def encode(messages: Messages, tools: Tools) -> list[int]:
         with reporting("onnxruntime-genai cannot encode a conversation"):
             text = messages[-1]["content"]
             if is_chat:
+                given = {"tools": json.dumps(tools)} if tools else {}
                 text = tokenizer.apply_chat_template(
-                    messages=json.dumps(messages), add_generation_prompt=True
+                    messages=json.dumps(messages), add_generation_prompt=True, **given
                 )
             tokenizer.update_options(add_special_tokens="false" if is_chat else "true")
             ids: list[int] = tokenizer.encode(text).tolist()
@@ -99,21 +109,14 @@ def _stock(session: GenaiSession, is_chat: bool) -> Encode:
     return encode
 
 
-def _difference(encoder: Encoder, got: Sequence[int], want: Sequence[int]) -> str | None:
+def _difference(encoder: Encoder, encode: Encode, prompt: Prompt) -> str | None:
+    try:
+        got, want = encode(prompt.messages, prompt.tools), prompt.ids
+    except AttncError as refusal:
+        return f"fails ({refusal.diagnostics[0].message})"
     if list(got) == list(want):
         return None
     pairs = enumerate(zip(got, want, strict=False))
     at = next((n for n, (a, b) in pairs if a != b), min(len(got), len(want)))
     ours, theirs = (encoder.pieces(ids[at : at + 4]) for ids in (got, want))
     return f"gives {ours} at token {at}, and the reference {theirs}"
-
-
-def _unnormalised(encoder: Encoder, stock: Encode) -> Iterator[str]:
-    """No file can mend this in genai, so it is told and does not fail."""
-    texts = (_ACCENTS, unicodedata.normalize("NFD", _ACCENTS))
-    joined, apart = ([{"role": "user", "content": text}] for text in texts)
-    if encoder.ids(texts[0]) == encoder.ids(texts[1]) and stock(joined) != stock(apart):
-        yield (
-            "onnxruntime-genai skips the tokenizer's Unicode normaliser, so an accent that is a "
-            "character of its own gets other ids. Normalise text before you encode it."
-        )

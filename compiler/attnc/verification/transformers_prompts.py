@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from attnc.prompts.templates import Messages
+from attnc.prompts.templates import Messages, Tools
 from attnc.runtime.libraries import reporting
 from attnc.verification.prompt_ids import Prompt, prompts_of
 from attnc.verification.transformers_model import quietly
@@ -22,11 +22,11 @@ def transformers_prompts(checkpoint: Path) -> tuple[Prompt, ...] | None:
     if back.strip().lower() != _PLAIN_TEXT.lower():
         return None
 
-    def encode(messages: Messages) -> list[int]:
+    def encode(messages: Messages, tools: Tools) -> list[int]:
         with quietly(), reporting("transformers refuses the conversation"):
             if not tokenizer.chat_template:
                 return list(tokenizer.encode(messages[-1]["content"]))
-            found = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+            found = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
         return list(found["input_ids"])
 
-    return prompts_of(encode, is_chat=bool(tokenizer.chat_template))
+    return prompts_of(encode, bool(tokenizer.chat_template), tokenizer.eos_token_id)
