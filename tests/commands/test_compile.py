@@ -183,8 +183,7 @@ def test_tokenizer_files_are_copied_and_load(tmp_path):
 
     model = tiny("llama")
     written = contents(attnc.compile(model.spec, tmp_path).folder)
-    copied = {n: data for n, data in contents(model.folder).items() if "token" in n or "chat" in n}
-    assert "tokenizer.json" in copied and copied.items() < written.items()
+    assert written["tokenizer.json"] == (model.folder / "tokenizer.json").read_bytes()
     assert written["config.json"] == (model.folder / "config.json").read_bytes()
     text = "Why is the sky blue?"
     found = genai().Tokenizer(GenaiSession(tmp_path).model).encode(text)

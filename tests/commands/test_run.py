@@ -54,6 +54,7 @@ def test_without_a_template_the_prompt_is_completed(add_bos, tokenizer, tmp_path
     settings = {"chat_template": None, "add_bos_token": add_bos}
     config = json.loads((folder / "tokenizer_config.json").read_text()) | settings
     del config["chat_template"]
+    (folder / "chat_template.jinja").unlink()
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     ids = [BOS] * add_bos + tokenizer.encode("once upon", add_special_tokens=False)
     assert in_run(folder, [[{"content": "once upon"}]]) == [ids]
@@ -131,6 +132,7 @@ def test_mistakes(tmp_path, snapshot, monkeypatch):
         ("a graph", refusal(attnc.run, folder / "model.onnx", "hi")),
     ]
     change_json(folder / "tokenizer_config.json", lambda config: config.pop("chat_template"))
+    (folder / "chat_template.jinja").unlink()
     told.append(("nothing to complete", refusal(attnc.run, folder, "")))
     told.append(("no template", refusal(attnc.run, folder, "hi", system="Be brief.")))
     data = folder / "model.onnx.data"

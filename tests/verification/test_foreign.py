@@ -122,12 +122,35 @@ def test_other_prompt_ids_fail(tmp_path):
     assert "onnxruntime-genai gives ['\\n', 'W', 'h', 'y'] at token 0" in str(result)
 
 
-def test_a_normaliser_that_genai_skips_is_a_note(handmade):
-    prompts.save(handmade, prompts.byte_level(nfc=True))
-    result = attnc.verify(handmade.spec)
-    assert result.passed
-    assert "prompt ids" in [outcome.scenario for outcome in result.outcomes]
-    assert "skips the tokenizer's Unicode normaliser" in str(result)
+@pytest.mark.parametrize(
+    ("tokenizer", "template", "told"),
+    [
+        ({"nfc": True}, prompts.PLAIN, "with accents as characters of their own"),
+        (
+            {},
+            "{{ messages | map(attribute='tool_calls', default='') | join }}.",
+            "a tool call",
+        ),
+        ({}, "{% for m in messages %}{{ m.reasoning_content }}.{% endfor %}", "with `reasoning`"),
+    ],
+    ids=["accents", "tools", "reasoning"],
+)
+def test_a_copied_template_that_genai_reads_otherwise_fails(handmade, tokenizer, template, told):
+    prompts.save(handmade, prompts.byte_level(**tokenizer), chat_template=template)
+    folder = attnc.compile(handmade.spec, handmade.out).folder
+    assert attnc.verify(folder, weights=handmade.folder, spec=handmade.spec).passed
+    folder = prompts.with_the_checkpoints_files(handmade)
+    result = attnc.verify(folder, weights=handmade.folder, spec=handmade.spec)
+    assert [outcome.scenario for outcome in result.outcomes if not outcome.passed] == ["prompt ids"]
+    assert told in str(result)
+
+
+def test_a_folder_that_would_not_stop_fails(tmp_path):
+    folder = copy(exported("qwen2"), tmp_path)
+    change_json(folder / "genai_config.json", lambda c: c["model"].update(eos_token_id=3))
+    result = attnc.verify(folder, weights=tiny("qwen2").folder)
+    assert "stop tokens" in [outcome.scenario for outcome in result.outcomes if not outcome.passed]
+    assert "Add 1 to `eos_token_id`" in str(result)
 
 
 @pytest.mark.parametrize("shared", [True, False])

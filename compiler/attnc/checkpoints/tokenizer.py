@@ -43,7 +43,8 @@ _SAMPLERS_GENAI_LACKS = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_c
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """`files` go into the model folder. `originals` are the checkpoint's, before any rewriting.
+    """`files` go into the model folder. `originals` and the chat `template` are the
+    checkpoint's, before any rewriting.
 
     `search` and `tags` are keys of genai's config: the sampling defaults, and the ids around tool
     calls and reasoning. `padding` has the ids that either genai or transformers may pad with.
@@ -57,6 +58,7 @@ class Tokenizer:
     search: Mapping[str, float] = field(default_factory=dict)
     tags: Mapping[str, int] = field(default_factory=dict)
     padding: tuple[int, ...] = ()
+    template: str | None = None
 
 
 def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
@@ -106,7 +108,8 @@ def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
         originals=stored,
         search=search,
         tags=_tags(found, model.vocab) if found else {},
-        padding=tuple(dict.fromkeys(padding)),
+        padding=tuple(dict.fromkeys(padding)) if found else (),
+        template=found.template if found else None,
     )
 
 

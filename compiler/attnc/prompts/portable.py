@@ -147,7 +147,7 @@ def _read_unset(body: Iterable[nodes.Node], known: set[str]) -> set[str]:
 
 def _opening_lines(tree: nodes.Template, special_tokens: Mapping[str, str]) -> Iterator[str]:
     """Sets what transformers passes to a template, and genai does not."""
-    yield "{{- attnc_prepare() }}"
+    yield f"{{{{- attnc_prepare({'tools' * ('tools' in _names(tree, 'load'))}) }}}}"
     for name in sorted(_names(tree, "load") & {*_OPTIONAL}):
         yield tag(f"set {name} = {name} | default(None)")
     for name in sorted(_names(tree, "load") & special_tokens.keys() - {*_TOKENS_IT_KNOWS}):

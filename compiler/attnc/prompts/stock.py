@@ -23,7 +23,7 @@ from attnc.prompts.reading import (
     class_of,
 )
 
-_GENAI_ONLY = "tokenizer_module.json"  # genai lays it over the config
+GENAI_ONLY = "tokenizer_module.json"  # genai lays it over the config
 _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
@@ -60,7 +60,7 @@ def for_stock_genai(found: Tokenization, pad: str | None) -> Stock:
             texts[OLDER_CONFIG] = _json({**found.older_config, "pad_token": pad})
     unsplit = CONVENTIONS["unsplit_class"]
     if _marks_words(pipeline) and pipeline.algorithm == "BPE" and class_of(config) != unsplit:
-        texts[_GENAI_ONLY] = json.dumps({"tokenizer_class": unsplit}) + "\n"
+        texts[GENAI_ONLY] = json.dumps({"tokenizer_class": unsplit}) + "\n"
     if found.template:
         from attnc.prompts.portable import portable  # Jinja is slow to import
 

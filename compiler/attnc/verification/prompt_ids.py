@@ -56,11 +56,12 @@ def compare_prompts(
 
     Another fails a folder whose replies would never stop.
     """
+    with suppress(AttncError):  # a folder without a tokenizer names no end
+        yield from _stops(session, Encoder(session.folder), prompts, notes)
     if not prompts:
         return
     try:
         encoder, stock = Encoder(session.folder), _stock(session, prompts[0].is_chat)
-        yield from _stops(session, encoder, prompts[0], notes)
         ways = {"onnxruntime-genai": stock, "`attnc run`": encoder.encode}
         if session.contract is None:
             del ways["`attnc run`"]
@@ -80,9 +81,9 @@ def compare_prompts(
 
 
 def _stops(
-    session: GenaiSession, encoder: Encoder, prompt: Prompt, notes: list[str]
+    session: GenaiSession, encoder: Encoder, prompts: Sequence[Prompt], notes: list[str]
 ) -> Iterator[Outcome]:
-    end = encoder.end if prompt.end is None else prompt.end
+    end = next((prompt.end for prompt in prompts if prompt.end is not None), encoder.end)
     if end is not None and end not in session.stop and end < session.config["model"]["vocab_size"]:
         notes.append(
             f"The tokenizer ends a reply with {encoder.pieces([end])[0]!r}, and onnxruntime-genai "
