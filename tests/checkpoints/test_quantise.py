@@ -62,7 +62,7 @@ def test_every_machine_writes_these_bytes():
     packed = [quantise(rows, bits, block, f16, gains, symmetric=s) for bits, block, s in kinds]
     packed += quantise_with_residue(rows, 64, f16, None)
     digest = hashlib.sha256(b"".join(array.tobytes() for arrays in packed for array in arrays))
-    assert digest.hexdigest()[:16] == "b006af3b221c4346"
+    assert digest.hexdigest()[:16] == "f1ee536c78c60d44"
 
 
 def test_columns_with_large_inputs_are_kept_closer():

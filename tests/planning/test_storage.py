@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from attnc.frontend.load import load
-from attnc.lowering.storage import Quantised, plan_storage
+from attnc.lowering.storage import Findings, Quantised, plan_storage
 from attnc.resources import SPECS
 
 
@@ -48,7 +48,8 @@ def kinds_of(storage):
 
 def test_what_int4_gives_each_matrix():
     assert kinds_of(storage_of(SPECS / "smollm2.kv", quant="int4")) == {
-        (4, 32): {"embed_tokens", "q", "o", "gate+up", "down", "last q"},
+        (4, 32): {"embed_tokens", "q", "o", "down", "last q"},
+        (4, 64): {"gate+up"},
         (8, 64): {"k+v", "last k+v", "last o", "last gate+up"},
         (8, 128): {"last down"},
     }
@@ -57,12 +58,12 @@ def test_what_int4_gives_each_matrix():
 def test_what_int4_small_gives_each_matrix():
     storage = storage_of(SPECS / "smollm2.kv", quant="int4_small")
     assert kinds_of(storage) == {
-        (4, 32): {"embed_tokens"},  # nine blocks of 64 could not be looked up
-        (4, 64): {"q", "o", "gate+up", "down", "last q"},
-        (8, 64): {"k+v", "last k+v", "last o", "last gate+up"},
+        (4, 32): {"embed_tokens", "q+k+v", "o", "gate+up", "down", "last q+k+v"},
+        (8, 64): {"last o", "last gate+up"},
         (8, 128): {"last down"},
     }
     assert storage.items[0].residue is None
+    assert not any(item.zeros for item in storage.items if isinstance(item, Quantised))
 
 
 def mlp_of(storage, layer):
@@ -72,27 +73,38 @@ def mlp_of(storage, layer):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "early", "late"),
+    ("name", "options", "expected"),
     [
-        ("qwen3", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
-        ("phi3", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
-        ("gpt2", {"quant": "int4"}, [(4, 128), (8, 128)], [(4, 128), (8, 128)]),
-        ("qwen3", {"quant": "int4_small"}, [(4, 128), (8, 128)], [(4, 128), (4, 128)]),
-        ("qwen3", {"quant": "int4", "provider": "cuda"}, [(4, 32)] * 2, [(4, 32)] * 2),
+        ("qwen3", {"quant": "int4"}, [(4, 64), (4, 32)]),
+        ("phi3", {"quant": "int4"}, [(4, 64), (4, 32)]),
+        ("gpt2", {"quant": "int4"}, [(4, 64), (4, 32)]),
+        ("qwen3", {"quant": "int4_small"}, [(4, 64), (4, 32)]),
+        ("qwen3", {"quant": "int4", "provider": "cuda"}, [(4, 32)] * 2),
     ],
     ids=str,
 )
-def test_long_blocks_in_an_mlp(name, options, early, late):
-    storage = storage_of(SPECS / f"{name}.kv", **options)
-    assert (mlp_of(storage, 1), mlp_of(storage, 10)) == (early, late)
+def test_long_blocks_in_an_mlp(name, options, expected):
+    assert mlp_of(storage_of(SPECS / f"{name}.kv", **options), 1) == expected
 
 
-def test_an_override_leaves_its_mlp_in_short_blocks(tmp_path):
-    spec = tmp_path / "qwen3.kv"
-    override = 'provider = cpu, quant_overrides = [["*.1.mlp.down*", int4]]'
-    spec.write_text((SPECS / spec.name).read_text().replace("provider = cpu", override))
-    storage = storage_of(spec, quant="int4")
-    assert (mlp_of(storage, 1), mlp_of(storage, 2)) == ([(4, 32)] * 2, [(4, 128), (8, 128)])
+def with_outliers(quant, strengths):
+    spec = load(SPECS / "qwen3.kv", {"quant": quant})
+    named = {weight.name: weight for weight in spec.model.weights}
+    outliers = {named[f"model.layers.{i}.mlp.up_proj.weight"]: n for i, n in strengths.items()}
+    return plan_storage(spec.model, spec.target, fuse=True, findings=Findings(outliers))
+
+
+@pytest.mark.parametrize("quant", ["int4", "int4_small"])
+def test_an_mlp_with_outliers_gets_8_bits(quant):
+    storage = with_outliers(quant, {1: 11, 2: 13, 3: 80})
+    found = [[bits for bits, _ in mlp_of(storage, layer)] for layer in (1, 2, 3)]
+    assert found == [[4, 4], [4, 8], [8, 8]]
+
+
+def test_int4_small_spends_its_budget_on_the_worst_outliers():
+    storage = with_outliers("int4_small", {layer: 100 + layer for layer in range(28)})
+    assert (mlp_of(storage, 0), mlp_of(storage, 26)) == ([(4, 64), (4, 32)], [(8, 128)] * 2)
+    assert storage.bytes < 1.01 * 5 / 8 * 596e6
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2", "qwen3", "gemma3", "phi3", "gemma4-e2b"])

@@ -18,11 +18,17 @@ def dequantised(folder, storage):
     weights = {}
     for item in (item for item in storage.items if isinstance(item, Quantised)):
         scales = read(item.scales)[..., None]
-        zeros = read(item.zeros, item.bits)[:, : scales.shape[1], None] if item.zeros else 8
+        zeros = (
+            read(item.zeros, item.bits)[:, : scales.shape[1], None]
+            if item.zeros
+            else 2 ** (item.bits - 1)
+        )
         rows = ((read(item.codes, item.bits) - zeros) * scales).reshape(len(scales), -1)
         rows = rows[:, : item.columns]
         if item.column_stats:
             rows = rows * read(item.column_stats[1]) + read(item.column_stats[0])
+        if item.spread:
+            rows = rows * read(item.spread)
         for part in item.parts:
             own, rows = rows[: part.rows], rows[part.rows :]
             weights[part.weight.name] = np.ascontiguousarray(own.T if part.transposed else own)

@@ -14,11 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.checkpoints.formats import mxfp4
-from attnc.checkpoints.quantise import Floats, column_statistics, quantise, quantise_with_residue
+from attnc.checkpoints.integer_rows import integer_rows, row_scales
+from attnc.checkpoints.quantise import (
+    Floats,
+    column_statistics,
+    equalising_spread,
+    quantise,
+    quantise_with_residue,
+)
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
-from attnc.lowering.storage import Blob, Dense, Part, Quantised, Storage
+from attnc.lowering.storage import Blob, Dense, IntegerRows, Part, Quantised, Storage
 
 # What to append to which blobs.
 _Pieces = dict[Blob, NDArray[Any]]
@@ -32,7 +39,7 @@ def write_data(
     """Write a new file. `advance` is told the size of each piece."""
     ends = dict(storage.offsets)
     with path.open("xb") as file, ThreadPoolExecutor(_THREADS) as pool:
-        for pieces in _in_order(_jobs(tensors, storage), pool):
+        for pieces in _transposed(_in_order(_jobs(tensors, storage), pool)):
             for blob, piece in pieces.items():
                 file.seek(ends[blob.name])
                 file.write(np.ascontiguousarray(piece).view(np.uint8).data)
@@ -50,22 +57,41 @@ def _in_order(jobs: Iterator[Callable[[], _Pieces]], pool: Executor) -> Iterator
     yield from (future.result() for future in pending)
 
 
+def _transposed(all_pieces: Iterator[_Pieces]) -> Iterator[_Pieces]:
+    """The rows of an int8 blob become its columns, so it is written only when it is whole."""
+    whole, filled = np.empty((0, 0), np.int8), 0
+    for pieces in all_pieces:
+        for blob in [blob for blob in pieces if blob.element == "int8"]:
+            if filled == whole.shape[1]:
+                whole, filled = np.empty(blob.shape, np.int8), 0
+            rows = pieces.pop(blob)
+            whole[:, filled : (filled := filled + len(rows))] = rows.T
+            if filled == whole.shape[1]:
+                pieces[blob] = whole
+        yield pieces
+
+
 def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]:
     for item in storage.items:
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
             encode = partial(_dense, item)
+        elif isinstance(item, IntegerRows):
+            encode = partial(_integer, item)
         elif item.exact:
             encode = partial(_exact, item)
         else:
-            column_stats, gains = None, _gains(item, tensors)
+            centre, spread, gains = None, None, _gains(item, tensors)
+            blocks = (block for part in item.parts for block in _finite_blocks(tensors, part))
             if item.column_stats:
-                column_stats = column_statistics(
-                    b for part in item.parts for b in _finite_blocks(tensors, part)
-                )
-                yield dict(zip(item.column_stats, column_stats, strict=True)).copy
-                gains = None if gains is None else gains * column_stats[1]
-            encode = partial(_quantised, item, column_stats, gains)
+                centre, spread = column_statistics(blocks)
+                yield dict(zip(item.column_stats, (centre, spread), strict=True)).copy
+            elif item.spread:
+                spread = equalising_spread(blocks, np.array(item.mean_squares))
+                yield {item.spread: spread}.copy
+            if gains is not None and spread is not None:
+                gains = gains * spread
+            encode = partial(_quantised, item, centre, spread, gains)
         for part in item.parts:
             yield from (partial(encode, part, block) for block in _finite_blocks(tensors, part))
 
@@ -94,31 +120,38 @@ def _dense(item: Dense, part: Part, block: NDArray[Any]) -> _Pieces:
 
 def _quantised(
     item: Quantised,
-    column_stats: tuple[Floats, Floats] | None,
+    centre: Floats | None,
+    spread: Floats | None,
     gains: Floats | None,
     part: Part,
     block: NDArray[Any],
 ) -> _Pieces:
     rows, scale_type = block.astype(np.float32), float_type(item.scales.element)
     with np.errstate(over="ignore", invalid="ignore"):
-        if column_stats:
-            rows -= column_stats[0]
-            rows /= column_stats[1]
+        if centre is not None:
+            rows -= centre
+        if spread is not None:
+            rows /= spread
         if item.residue:
             packed, residue = quantise_with_residue(rows, item.block, scale_type, gains)
         else:
-            packed = quantise(
-                rows, item.bits, item.block, scale_type, gains, symmetric=not item.zeros
-            )
+            kind = {"symmetric": not item.zeros, "measured": bool(item.mean_squares)}
+            packed = quantise(rows, item.bits, item.block, scale_type, gains, **kind)
     if not _finite(packed.scales):
         hint = "give it `none` in the target's `quant_overrides`"
         raise _overflow(part, block, f"int{item.bits} with {item.scales.element} scales", hint)
     pieces: _Pieces = {item.codes: packed.codes, item.scales: packed.scales}
     if item.zeros:
         pieces[item.zeros] = packed.zeros
+    if item.row_scales:
+        pieces[item.row_scales] = row_scales(packed, item.bits, item.run)
     if item.residue:
         pieces |= {item.residue.codes: residue.codes, item.residue.scales: residue.scales}
     return pieces
+
+
+def _integer(item: IntegerRows, _: Part, block: NDArray[Any]) -> _Pieces:
+    return dict(zip(item.blobs, integer_rows(block.astype(np.float32), item.run), strict=True))
 
 
 def _exact(item: Quantised, part: Part, block: NDArray[Any]) -> _Pieces:
@@ -141,7 +174,9 @@ def _finite(block: NDArray[Any]) -> bool:
 
 
 def _gains(item: Quantised, tensors: Tensors) -> Floats | None:
-    """How large each input is expected to be, from the weights of the norm that made it."""
+    """How large each input is expected to be: as measured, or by the norm that made it."""
+    if item.mean_squares:
+        return np.sqrt(np.array(item.mean_squares, np.float32))
     if not item.norm or not item.norm.weight:
         return None
     gains = tensors.read(item.norm.weight).ravel() + np.float32(item.norm.offset)

@@ -23,7 +23,12 @@ _SETTLED_NS = 2 * 10**9
 
 
 def fingerprint(tensors: Tensors, storage: Storage) -> str:
-    """Of all that decides the data file's bytes: the sources, the layout and the writing code.
+    """Of all that decides the data file's bytes."""
+    return digest_of(tensors, [storage.items, storage.offsets])
+
+
+def digest_of(tensors: Tensors, layout: object) -> str:
+    """Of the sources, of what is to be made of them, and of the code that makes it.
 
     Every field counts, so a new one can cause a needless write, but never a stale file.
     """
@@ -41,7 +46,7 @@ def fingerprint(tensors: Tensors, storage: Storage) -> str:
     # Two installs from git have one version and may round differently.
     code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
     sources = dataclasses.replace(tensors, notes=())
-    recipe = json.dumps([__version__, code, sources, storage.items, storage.offsets], default=plain)
+    recipe = json.dumps([__version__, code, sources, layout], default=plain)
     return hashlib.sha256(recipe.encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Rounds blocks of weights to 4 or 8 bits, with no calibration data.
+"""Rounds blocks of weights to 4 or 8 bits.
 
 Only elementwise arithmetic in a fixed order is used, so every machine writes the same bytes. That
 rules out `einsum` and BLAS, which fuse a product and a sum on some processors and not on others.
@@ -17,8 +17,6 @@ Floats = NDArray[np.float32]
 # The grids that are tried, as fractions of the one that just spans a block. At 4 bits it pays to
 # clip the extremes for a finer step. At 8 bits the trials only look for luckier roundings.
 _SPANS = {4: (1.0, 0.94, 1.08), 8: (1.0, 1.004, 1.008)}
-# A long block's extremes are further out, so it gains more by clipping them.
-_LONG_BLOCK, _LONG_SPANS = 128, {**_SPANS, 4: (1.0, 0.94, 0.88)}
 _LEAST_STEP = np.float32(2**-24)  # the smallest that f16 holds
 
 
@@ -45,15 +43,23 @@ def quantise(
     gains: Floats | None,
     *,
     symmetric: bool,
+    measured: bool = False,
 ) -> Packed:
-    """`gains` are the expected sizes of the inputs that the columns multiply.
+    """`gains` are the expected sizes of the inputs that the columns multiply. Unless they were
+    `measured`, large weights count for more as well, since they tend to meet large inputs.
 
     With `symmetric`, every zero point is the middle code, which the operators assume when they are
     given none.
     """
     x = _by_block(rows, block)
-    grids = _grids(x, bits, symmetric, (_SPANS if block < _LONG_BLOCK else _LONG_SPANS)[bits])
-    grid = _best(x, grids, bits, _costs(gains, rows.shape, block))
+    costs = _costs(gains, rows.shape, block)
+    if bits == 4 and not measured:
+        sizes = np.square(x)
+        mean = sizes.mean(0)
+        sizes /= np.maximum(mean, np.float32(1e-30))
+        sizes += 1
+        costs = sizes if costs is None else np.multiply(sizes, costs, out=sizes)
+    grid = _best(x, _grids(x, bits, symmetric, _SPANS[bits]), bits, costs)
     return _encode(x, grid, bits, scale_type, len(rows))[0]
 
 
@@ -86,6 +92,17 @@ def column_statistics(blocks: Iterable[NDArray[Any]]) -> tuple[Floats, Floats]:
     deviation = np.sqrt(np.maximum(square - np.square(mean), 0))
     spread = np.clip(deviation / (np.median(deviation) or 1), 2**-10, 2**4)
     return mean.astype(np.float32), spread.astype(np.float32)
+
+
+def equalising_spread(blocks: Iterable[NDArray[Any]], mean_squares: Floats) -> Floats:
+    """What to divide each column by, given the mean squares of its input.
+
+    Small columns grow, and so do those that meet large inputs. Either is then rounded more finely.
+    """
+    columns = sum(np.square(block, dtype=np.float32).sum(0).astype(np.float64) for block in blocks)
+    weights, inputs = (v / (v.mean() or 1) + 1e-4 for v in map(np.asarray, (columns, mean_squares)))
+    spread = np.sqrt(np.sqrt(weights / np.sqrt(inputs)))
+    return np.asarray(spread / np.median(spread), np.float32)
 
 
 def _by_block(rows: Floats, block: int) -> Floats:

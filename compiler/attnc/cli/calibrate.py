@@ -23,10 +23,10 @@ def calibrate(
     tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens to run.")] = 8192,
     model: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Compile into this folder, not a temporary one."),
+        typer.Option(metavar="DIR", help="Also compile into DIR, unless it holds a model."),
     ] = None,
 ) -> None:
-    """Write SPEC.scales.json, which an int8 cache needs.
+    """Write SPEC.scales.json, which improves 4-bit weights and which an int8 cache needs.
 
     Example: attnc calibrate model.kv --text sample.txt
     """

@@ -19,12 +19,16 @@ from attnc.targets.target import Target
 
 # Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
 _LONG_BLOCKS_FROM = 512
-_MLP_BLOCK = 128
+# The inputs that `int8_fast` rotates together. Longer runs spread an outlier further, and cost more.
+_RUN = 64
 # The logits that a head's residue corrects, and the vocabulary from which that saves time.
 SHORTLIST = 128
 _RESIDUE_FROM = 16384
 # The most bits that `int4_small` spends on an average weight: what the genai builder's int4 does.
 _SMALL_BUDGET = 5
+# An MLP with a neuron this many times as strong as the mean makes or cancels huge activations. Its
+# down projection needs 8 bits and, from the second figure on, so do the matrices before it.
+_OUTLIER, _EXTREME_OUTLIER = 12, 64
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,8 @@ class Packing:
 
     A `symmetric` block has no zero point: its middle code is 0, and its scale has a sign. With a
     `residue`, what the codes leave out is packed the same way, and read only where it matters.
-    `exact` codes hold MXFP4 values without rounding.
+    `exact` codes hold MXFP4 values without rounding. `integer` rows have one scale each, and
+    `block` is the run of inputs that is rotated together.
     """
 
     bits: int
@@ -41,6 +46,7 @@ class Packing:
     symmetric: bool = False
     residue: bool = False
     exact: bool = False
+    integer: bool = False
 
     @property
     def bits_per_weight(self) -> float:
@@ -62,30 +68,48 @@ def _matrices(tensor: Tensor) -> tuple[Weight, ...]:
     return tuple(filter(None, [matrix_of(tensor)]))
 
 
-def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
-    """The matrices that are quantised, and how."""
+def choose_packings(
+    model: Model, target: Target, outliers: Mapping[Weight, float] | None = None
+) -> dict[Weight, Packing]:
+    """The matrices that are quantised, and how.
+
+    `outliers` has, for the matrices before MLPs' activations, the largest mean square of a row as a
+    multiple of the whole matrix's.
+    """
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     tables = {tensor.op.table for tensor in tensors if isinstance(tensor.op, Lookup)}
     # Indices have no width.
     columns = {w: t.inputs[0].width or t.width for t in tensors if (w := matrix_of(t))}
     stacks = {w: t.op for t in tensors if isinstance(t.op, Experts) for w in _matrices(t)}
-    weight_only = not BACKENDS[target.provider].quantised_in_f32
+    backend, heads = BACKENDS[target.provider], heads_of(model)
+    weight_only = not backend.quantised_in_f32
+    inner = {up for ups, _ in mlps(model.decoder) for up in ups if backend.costly_blocks}
     multiplied = {t.op.weight for t in tensors if weight_only and isinstance(t.op, Linear)}
 
     def packing(weight: Weight, quant: Quant) -> Packing:
         if weight in stacks:
             return _expert_packing(stacks[weight], quant, target)
-        own = _packing(quant, columns[weight], weight in tables, target)
+        if quant == "int8_fast" and weight not in tables and weight not in heads:
+            return Packing(8, _RUN, integer=True)
+        # What goes into an MLP's activation loses least by long blocks. In a narrow model that is
+        # still more than `int4_small` can spare.
+        narrow = quant == "int4_small" and columns[weight] < 2 * _LONG_BLOCKS_FROM
+        long = not narrow and (weight in inner or (quant == "int4_small" and weight in tables))
+        own = _packing(quant, columns[weight], weight in tables, target, long=long)
         return _for_weight_only_gemm(own, columns[weight]) if weight in multiplied else own
 
+    if weight_only and "int8_fast" in (target.quant, *(q for _, q in target.quant_overrides)):
+        message = f"`int8_fast` needs the CPU's integer product, which {backend.label} lacks"
+        raise error(message, hint="use `int8`")
     overrides = dict(_for_experts(tensors, target)) | _overrides([*stacks, *columns], target)
     decoder = (weight for tensor in model.decoder.tensors for weight in _matrices(tensor))
     quants = dict.fromkeys(decoder, target.quant) | overrides
     packings = {w: packing(w, quant) for w, quant in quants.items() if quant != "none"}
     if target.quant in FOUR_BIT_QUANTS:
-        long, downs = _long_mlps(model, target, columns, settled={*overrides, *tables})
-        packings |= dict.fromkeys(long, Packing(4, _MLP_BLOCK))
-        wider = {w: packing(w, "int8") for w in (*_sensitive(model), *downs) if w not in overrides}
+        sensitive = [*_last_layer(model), *_with_outliers(model, outliers or {})]
+        if target.quant == "int4":
+            sensitive += _tables_and_caches(model)
+        wider = {w: packing(w, "int8") for w in sensitive if w not in overrides}
         if target.quant != "int4":  # the budget must not part an expert's two matrices
             wider = _affordable(
                 model, {w: p for w, p in wider.items() if w not in stacks}, packings
@@ -98,19 +122,21 @@ def choose_packings(model: Model, target: Target) -> dict[Weight, Packing]:
     return packings
 
 
-def _packing(quant: Quant, columns: int, table: bool, target: Target) -> Packing:
-    # The CPU kernel's time follows the number of blocks. At 64, zero points cost it nothing.
-    if quant == "int4_small" and _takes_long_blocks(columns, table):
-        return Packing(4, 64)
+def _packing(
+    quant: Quant, columns: int, table: bool, target: Target, *, long: bool = False
+) -> Packing:
+    """Zero points slow the CPU's kernel by up to a fifth, and its time follows the block count."""
     if quant in FOUR_BIT_QUANTS:
-        if not table:  # zero points slow the CPU's 4-bit kernel by an eighth
-            return Packing(4, 32, symmetric=True)
+        if long and _takes_long_blocks(columns, table):
+            return Packing(4, 64, symmetric=True)
         for block in (32, 16, 64, 128):
-            if _can_be_looked_up(columns, block):
-                return Packing(4, block)
+            if not table or _can_be_looked_up(columns, block):
+                return Packing(4, block, symmetric=True)
+    if target.quant not in FOUR_BIT_QUANTS:
+        return Packing(8, 32)
     # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
-    long = target.quant in FOUR_BIT_QUANTS and columns >= _LONG_BLOCKS_FROM
-    return Packing(8, next((n for n in (128, 64) if long and columns % n == 0), 32))
+    blocks = (n for n in (128, 64) if columns >= _LONG_BLOCKS_FROM and columns % n == 0)
+    return Packing(8, next(blocks, 32), symmetric=True)
 
 
 def _for_weight_only_gemm(packing: Packing, columns: int) -> Packing:
@@ -122,7 +148,8 @@ def _expert_packing(op: Experts, quant: Quant, target: Target) -> Packing:
     """The fused operator wants no zero points, and one length of block for both matrices."""
     if op.mxfp4 and quant == "int8":
         return Packing(8, MXFP4_BLOCK, symmetric=True, exact=True)
-    both = [_packing(quant, stack.inputs, False, target) for stack in (op.up, op.down)]
+    long = quant == "int4_small"
+    both = [_packing(quant, stack.inputs, False, target, long=long) for stack in (op.up, op.down)]
     return replace(min(both, key=lambda packing: packing.block), symmetric=True)
 
 
@@ -146,26 +173,16 @@ def _takes_long_blocks(columns: int, table: bool) -> bool:
     return whole and (not table or _can_be_looked_up(columns, 64))
 
 
-def _long_mlps(
-    model: Model, target: Target, columns: Mapping[Weight, int], settled: set[Weight]
-) -> tuple[list[Weight], list[Weight]]:
-    """The MLP matrices that get long blocks, and the down projections whose 8 bits make up for it.
-
-    With all of them, `int4` is more accurate than in blocks of 32, and with half it is less.
-    The early ones matter most.
-    """
-
-    def fits(weight: Weight) -> bool:
-        return columns[weight] >= _LONG_BLOCKS_FROM and columns[weight] % _MLP_BLOCK == 0
-
-    found = mlps(model.decoder) if BACKENDS[target.provider].costly_blocks else ()
-    chosen = [
-        (*ups, down)
-        for ups, down in found
-        if all(map(fits, ups)) and settled.isdisjoint((*ups, down))
+def _with_outliers(model: Model, outliers: Mapping[Weight, float]) -> Iterator[Weight]:
+    """The worst first. A few such MLPs can cause most of a model's error."""
+    found = [
+        (max(outliers.get(up, 0) for up in ups), ups, down) for ups, down in mlps(model.decoder)
     ]
-    widened = chosen if target.quant == "int4" else chosen[: len(chosen) // 3]
-    return [w for mlp in chosen for w in mlp if fits(w)], [mlp[-1] for mlp in widened]
+    for strength, ups, down in sorted(found, key=lambda mlp: -mlp[0]):
+        if strength >= _OUTLIER:
+            yield down
+        if strength >= _EXTREME_OUTLIER:
+            yield from ups
 
 
 def _can_be_looked_up(columns: int, block: int) -> bool:
@@ -175,7 +192,7 @@ def _can_be_looked_up(columns: int, block: int) -> bool:
 
 def _split_heads(model: Model, target: Target) -> Iterator[Weight]:
     """Heads that get 4 bits and a residue. Only the likeliest tokens' logits need all 8 bits."""
-    if target.quant != "int4" or BACKENDS[target.provider].costly_launches:
+    if target.quant not in ("int4", "int8_fast") or BACKENDS[target.provider].costly_launches:
         return
     heads = heads_of(model)
     for tensor in model.decoder.tensors:
@@ -223,20 +240,20 @@ def heads_of(model: Model) -> set[Weight]:
     return set(_linears_before([model.decoder.result]))
 
 
-def _sensitive(model: Model) -> Iterator[Weight]:
-    """The matrices whose errors cost most for their size.
-
-    They are the tables, those that make keys and values, and all after the last attention, whose
-    errors reach the logits with no layer left to dilute them.
-    """
-    cached: list[Tensor] = []
-    last = True
+def _last_layer(model: Model) -> Iterator[Weight]:
+    """The matrices after the last attention, whose errors have no layer left to dilute them."""
     for tensor in reversed(model.decoder.tensors):
         if isinstance(tensor.op, Attend):
-            cached, last = [*cached, *tensor.inputs[1:]], False
-        elif last or isinstance(tensor.op, Lookup):
-            yield from _matrices(tensor)
-    yield from _linears_before(cached)
+            return
+        yield from _matrices(tensor)
+
+
+def _tables_and_caches(model: Model) -> Iterator[Weight]:
+    """The tables, and what makes keys and values. Their errors cost much for their size."""
+    tensors = model.decoder.tensors
+    yield from (t.op.table for t in tensors if isinstance(t.op, Lookup))
+    attends = (t for t in tensors if isinstance(t.op, Attend))
+    yield from _linears_before([cached for t in attends for cached in t.inputs[1:]])
 
 
 def _linears_before(ends: list[Tensor]) -> Iterator[Weight]:

@@ -24,6 +24,7 @@ from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
+_LONGEST_RUN = 32  # of a rotation that a step applies to weights
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Blob:
     """One run of bytes in the data file."""
 
     name: str
-    element: DType | Literal["u8"]
+    element: DType | Literal["u8", "int8"]
     shape: tuple[int, ...]
 
     @property
@@ -74,6 +75,10 @@ class Quantised:
     With `column_stats`, which is a centre and a spread for each column, a weight is stored as
     `(weight - centre) / spread`. A `residue` holds what the codes leave out of that.
     `exact` codes are not rounded.
+
+    Calibration gives the `mean_squares` of the inputs, which tell more than a norm. With a `spread`
+    for each column, a weight is stored as `weight / spread`, and its input is multiplied by it.
+    `row_scales` let a long step turn the matrix into rows for the integer product.
     """
 
     codes: Blob
@@ -87,21 +92,56 @@ class Quantised:
     column_stats: tuple[Blob, Blob] | None
     residue: Quantised | None = None
     exact: bool = False
+    mean_squares: Sequence[float] | None = field(default=None, repr=False, compare=False)
+    spread: Blob | None = None
+    row_scales: Blob | None = None
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
-        own = filter(None, (self.codes, self.scales, self.zeros, *(self.column_stats or ())))
+        optional = self.zeros, *(self.column_stats or ()), self.spread, self.row_scales
+        own = self.codes, self.scales, *filter(None, optional)
         return (*own, *(self.residue.blobs if self.residue else ()))
+
+    @property
+    def run(self) -> int:
+        return min(self.block, _LONGEST_RUN)
+
+
+@dataclass(frozen=True)
+class IntegerRows:
+    """Rows whose runs are rotated, in int8 with one scale each. `codes` are transposed."""
+
+    codes: Blob
+    scales: Blob
+    parts: tuple[Part, ...]
+    columns: int
+    run: int
+    bits: int = 8
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return self.codes, self.scales
 
 
 Stored = Dense | Quantised
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What only the checkpoint and its calibration can tell. Neither changes what is fused.
+
+    `outliers` are as `choose_packings` takes them. `mean_squares` are of each matrix's inputs.
+    """
+
+    outliers: Mapping[Weight, float] = field(default_factory=dict)
+    mean_squares: Mapping[Weight, Sequence[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Product:
     """One matrix product, whose columns are the results of `members` side by side."""
 
-    matrix: Stored
+    matrix: Stored | IntegerRows
     bias: Dense | None
     members: tuple[Tensor, ...]
 
@@ -124,13 +164,24 @@ class Storage:
 
     quantised_in_f32: bool
     dtype: DType
-    items: tuple[Stored, ...] = field(repr=False)
+    items: tuple[Stored | IntegerRows, ...] = field(repr=False)
     products: Mapping[Tensor, Product] = field(repr=False)
     tables: Mapping[Tensor, Stored] = field(repr=False)
     experts: Mapping[Tensor, StoredExperts] = field(repr=False)
     vectors: Mapping[tuple[Weight, str, float], Dense] = field(repr=False)
     relies_on: tuple[str, ...]
     plain_lookups: bool = False  # standard operators unpack a quantised table's rows, in f32
+    observed: bool = False  # the graph also gives each product's inputs' sums of squares
+
+    @property
+    def rounded_to_4_bits(self) -> list[Quantised]:
+        """The matrices that the checkpoint's outliers and a calibration bear on."""
+        matrices = {id(p.matrix): p.matrix for p in self.products.values()}.values()
+        return [m for m in matrices if isinstance(m, Quantised) and m.bits == 4]
+
+    @property
+    def calibrated(self) -> bool:
+        return any(isinstance(item, Quantised) and item.mean_squares for item in self.items)
 
     @property
     def fused(self) -> bool:
@@ -161,10 +212,12 @@ class Storage:
         return sum(self.offsets[blob.name] + blob.bytes for blob in last)
 
 
-def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
+def plan_storage(
+    model: Model, target: Target, *, fuse: bool, findings: Findings | None = None
+) -> Storage:
     """Every matrix is stored as [out, in], so a tied table serves its lookup and its head."""
     tensors = list(dict.fromkeys(t for program in model.programs for t in program.tensors))
-    layout, backend = _Layout(model, target), BACKENDS[target.provider]
+    layout, backend = _Layout(model, target, findings or Findings()), BACKENDS[target.provider]
     users: dict[tuple[Weight, bool], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if weight := matrix_of(tensor):
@@ -207,11 +260,16 @@ def plan_storage(model: Model, target: Target, *, fuse: bool) -> Storage:
 class _Layout:
     """Collects what is stored, each item under a name of its own."""
 
-    def __init__(self, model: Model, target: Target) -> None:
+    def __init__(self, model: Model, target: Target, findings: Findings) -> None:
         self.dtype = target.dtype
         self.packings = choose_packings(model, target)
+        outliers = findings.outliers
+        self._fitted = choose_packings(model, target, outliers) if outliers else self.packings
+        self._mean_squares = findings.mean_squares
+        self._backend = BACKENDS[target.provider]
+        self._has_4_bits = any(packing.bits == 4 for packing in self.packings.values())
         self.heads = heads_of(model)
-        self.items: dict[str, Stored] = {}
+        self.items: dict[str, Stored | IntegerRows] = {}
         self.products: dict[Tensor, Product] = {}
         self.tables: dict[Tensor, Stored] = {}
         self.experts: dict[Tensor, StoredExperts] = {}
@@ -221,13 +279,13 @@ class _Layout:
     def share(self, users: Sequence[Tensor]) -> None:
         """Store once a matrix that several linears and lookups read."""
         linears = [t for t in users if isinstance(t.op, Linear)]
-        matrix = self._matrix(
-            (linears or users)[:1], bool(linears) and all(t.in_f32 for t in users)
-        )
+        in_f32 = bool(linears) and all(t.in_f32 for t in users)
+        matrix = self._matrix((linears or users)[:1], in_f32, table=len(linears) < len(users))
         for tensor in users:
             if isinstance(tensor.op, Linear):
                 self.products[tensor] = Product(matrix, self._bias([tensor]), (tensor,))
             else:
+                assert not isinstance(matrix, IntegerRows)
                 self.tables[tensor] = matrix
 
     def fuse(self, members: Sequence[Tensor]) -> None:
@@ -275,7 +333,9 @@ class _Layout:
             return None
         return self._dense(parts, "f32" if members[0].in_f32 else self.dtype, ())
 
-    def _matrix(self, members: Sequence[Tensor], in_f32: bool) -> Stored:
+    def _matrix(
+        self, members: Sequence[Tensor], in_f32: bool, *, table: bool = False
+    ) -> Stored | IntegerRows:
         first = members[0]
         weight = matrix_of(first)
         assert weight
@@ -285,12 +345,33 @@ class _Layout:
         else:
             parts = (Part(weight, math.prod(weight.shape) // first.width),)
         columns = math.prod(weight.shape) // parts[0].rows
-        if not (packing := self.packings.get(weight)):
+        if weight not in self.packings:
             return self._dense(parts, "f32" if in_f32 else self.dtype, (columns,))
+        packing = max((self._fitted[p.weight] for p in parts if p.weight), key=lambda p: p.bits)
+        if packing.integer:
+            return self._integer_rows(parts, columns, packing.block)
         source = first.inputs[0].op
         norm = source if isinstance(source, Norm) and source.weight else None
         scales: DType = "bf16" if self.dtype == "bf16" else "f16"
-        return self._quantised(parts, columns, packing, scales, norm)
+        matrix = self._quantised(parts, columns, packing, scales, norm)
+        name, rows = matrix.codes.name.removesuffix(":codes"), matrix.codes.shape[0]
+        inner = not (table or matrix.column_stats)
+        if matrix.bits == 4 and weight in self._mean_squares:
+            # Where launches cost, a Mul before each product would take more than it gives.
+            equalised = inner and not self._backend.costly_launches
+            spread = Blob(f"{name}:spread", "f32", (1, columns)) if equalised else None
+            matrix = replace(matrix, mean_squares=self._mean_squares[weight], spread=spread)
+        if inner and self._has_4_bits and self._backend.quantised_in_f32:
+            matrix = replace(matrix, row_scales=Blob(f"{name}:row_scales", "f32", (rows,)))
+        self.items[name] = matrix
+        return matrix
+
+    def _integer_rows(self, parts: tuple[Part, ...], columns: int, run: int) -> IntegerRows:
+        name, rows = self._name(parts), sum(part.rows for part in parts)
+        codes = Blob(f"{name}:integers", "int8", (columns + -columns % run, rows))
+        scales = Blob(f"{name}:row_scales", "f32", (rows,))
+        matrix = self.items[name] = IntegerRows(codes, scales, parts, columns, run)
+        return matrix
 
     def _quantised(
         self,
@@ -365,11 +446,12 @@ def _capabilities(layout: _Layout, target: Target) -> tuple[str, ...]:
     products = [product.matrix for product in layout.products.values()]
     residues = [matrix.residue for matrix in products if isinstance(matrix, Quantised)]
     products += [matrix for e in layout.experts.values() for matrix in (e.up, e.down)]
-    matrices: dict[str, Sequence[Stored | None]] = {
+    matrices: dict[str, Sequence[object]] = {
         "matmul_nbits": products,
         "gather_quantized": [*layout.tables.values(), *residues],
     }
     needed = [name for name, of in matrices.items() if any(isinstance(m, Quantised) for m in of)]
+    needed += ["integer_product"] * any(isinstance(m, IntegerRows) for m in products)
     for name in needed:
         if not target.supports(name):
             release = target.first_with(name)

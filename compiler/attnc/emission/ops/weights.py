@@ -7,10 +7,19 @@ from dataclasses import replace
 
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
+from attnc.emission.ops.integer_product import integer_product, integer_weights
 from attnc.emission.ops.unpacking import unpacked_rows
 from attnc.ir.program import Tensor, Weight
-from attnc.lowering.quantisation import SHORTLIST
-from attnc.lowering.storage import Blob, Dense, Quantised, Storage, Stored, StoredExperts
+from attnc.lowering.quantisation import SHORTLIST, matrix_of
+from attnc.lowering.storage import (
+    Blob,
+    Dense,
+    IntegerRows,
+    Quantised,
+    Storage,
+    Stored,
+    StoredExperts,
+)
 
 # A second name and shape for the same bytes of the data file: `name@view`. If the view is a
 # number, the bytes are cut into pieces of its size, and it is that piece.
@@ -21,10 +30,21 @@ _CONTRIB = "com.microsoft"
 _INT8_ACTIVATIONS = 4
 
 
-class Weights:
-    """Activations are [rows, width], in the target's dtype unless the tensor is `in_f32`."""
+def squares_output(linear: Tensor) -> str:
+    """The output of an `observed` graph for the product that starts with this linear."""
+    weight = matrix_of(linear)
+    assert weight
+    return f"squares.{weight.name}"
 
-    def __init__(self, b: Builder, storage: Storage) -> None:
+
+class Weights:
+    """Activations are [rows, width], in the target's dtype unless the tensor is `in_f32`.
+
+    With `integer`, matrices that are quantised in blocks go through the integer product.
+    """
+
+    def __init__(self, b: Builder, storage: Storage, *, integer: bool = False) -> None:
+        self._integer = integer
         self._b = b
         self._storage = storage
         self._products: dict[tuple[Tensor, Value], Value] = {}
@@ -107,6 +127,8 @@ class Weights:
         matrix = product.matrix
         bias = self._stored(product.bias.blob) if product.bias else None
         label = matrix.blobs[0].name.rpartition(".")[0].rpartition(".")[2]
+        if self._storage.observed:
+            self._observe(t, x)
         if isinstance(matrix, Dense):
             weight = self._stored(matrix.blob, element)
             return self._b("Gemm", x, weight, bias, name=f"{label}/Gemm".lstrip("/"), transB=1)
@@ -117,15 +139,47 @@ class Weights:
                 bias = self._b("Unsqueeze", bias, [0])
             return self._b("Add", result, bias) if bias else result
 
-    def _quantised_product(self, matrix: Quantised, x: Value, element: Element) -> Value:
+    def _observe(self, t: Tensor, x: Value) -> None:
+        if (name := squares_output(t)) not in (output.name for output in self._b.graph.outputs):
+            sums = self._b("ReduceSumSquare", self._b.cast(x, "f32"), [0], keepdims=0)
+            self._b.output(sums, name, "f32", (t.inputs[0].width,))
+
+    def _quantised_product(
+        self, matrix: Quantised | IntegerRows, x: Value, element: Element
+    ) -> Value:
         b, shift = self._b, None
-        if matrix.column_stats:
+        if isinstance(matrix, Quantised) and matrix.column_stats:
             centre, spread = (self._stored(blob, element) for blob in matrix.column_stats)
             shift, x = b("Gemm", x, centre, transB=1), b("Mul", x, spread)
-        # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
-        # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
         inner = "f32" if self._storage.quantised_in_f32 else element
         x = x if inner == element else b.cast(x, inner)
+        if isinstance(matrix, IntegerRows):
+            stored = map(self._stored, matrix.blobs)
+            result = integer_product(b, x, matrix.columns, matrix.run, *stored)
+        else:
+            x = b("Mul", x, self._stored(matrix.spread, inner)) if matrix.spread else x
+            if self._integer and matrix.row_scales:
+                result = self._converted_product(matrix, matrix.row_scales, x)
+            else:
+                result = self._block_product(matrix, x, inner)
+        result = result if inner == element else b.cast(result, element)
+        return b("Add", result, shift) if shift else result
+
+    def _converted_product(self, matrix: Quantised, row_scales: Blob, x: Value) -> Value:
+        # Views of its own, so that ORT can drop the blobs that it has packed for MatMulNBits.
+        codes, scales, *zeros = (
+            self._stored(replace(blob, name=f"{blob.name}{VIEW}rows"))
+            for blob in (matrix.codes, matrix.scales, matrix.zeros)
+            if blob
+        )
+        b, sizes = self._b, self._stored(row_scales)
+        weights = integer_weights(b, matrix, x, sizes, codes, scales, *zeros)
+        return integer_product(b, x, matrix.columns, matrix.run, weights, sizes)
+
+    def _block_product(self, matrix: Quantised, x: Value, inner: Element) -> Value:
+        # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
+        # cast at load, so the codes pass an Identity, which stays whenever optimisations are off.
+        b = self._b
         (result,) = b.several(
             "MatMulNBits",
             1,
@@ -140,10 +194,7 @@ class Weights:
             block_size=matrix.block,
             accuracy_level=_INT8_ACTIVATIONS,
         )
-        if matrix.residue:
-            result = self._corrected(result, matrix.residue, x, inner)
-        result = result if inner == element else b.cast(result, element)
-        return b("Add", result, shift) if shift else result
+        return self._corrected(result, matrix.residue, x, inner) if matrix.residue else result
 
     def _corrected(self, logits: Value, residue: Quantised, x: Value, element: Element) -> Value:
         """Adds the residue's share to each row's largest logits."""

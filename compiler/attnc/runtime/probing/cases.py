@@ -13,6 +13,7 @@ from attnc.emission.graph import ONNX_TYPE
 from attnc.options import DType
 from attnc.runtime.probing import contrib, oracle
 from attnc.runtime.probing.experts import experts_case
+from attnc.runtime.probing.integers import integer_product_cases
 from attnc.runtime.probing.models import Array, NodeCase
 from attnc.runtime.probing.recurrent import linear_attention_cases
 
@@ -224,6 +225,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
     "linear_attention": lambda c: linear_attention_cases(),
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
+    "integer_product": lambda c: integer_product_cases(c.random),
     "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],
     "qmoe": lambda c: [c.experts("swiglu", 4, active=1), c.experts("swiglu", 8)],
     "moe_activations": lambda c: [c.experts(name) for name in ("geglu", "relu2")],

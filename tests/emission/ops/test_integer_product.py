@@ -1,0 +1,90 @@
+"""The integer product in the real runtime, against NumPy's product of the same weights."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from attnc.checkpoints.integer_rows import integer_rows, row_scales
+from attnc.checkpoints.quantise import quantise
+from attnc.emission.graph import Builder
+from attnc.emission.onnx_model import to_bytes
+from attnc.emission.ops.integer_product import integer_product, integer_weights
+from attnc.frontend.load import load
+from attnc.lowering.storage import Blob, Quantised
+from attnc.resources import SPECS
+
+ROWS = 40
+
+
+@pytest.fixture(scope="module")
+def target():
+    return load(SPECS / "smollm2.kv", {"ort": "1.23"}).target
+
+
+def operands(columns):
+    """Tokens of very different sizes, one of them zero, and a row of zero weights."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(5, columns)) * [[1], [1e4], [1e-4], [0], [1]]
+    weights = random.normal(0.3, 1, (ROWS, columns)) * random.uniform(0.01, 1, (ROWS, 1))
+    weights[3] = 0
+    return x.astype("f"), weights.astype("f")
+
+
+def ran(target, x, build):
+    b = Builder("product")
+    result, weights = build(b, b.input("x", "f32", ("tokens", x.shape[1])))
+    b.output(result, "result", "f32", ("tokens", ROWS))
+    b.output(b("Identity", weights), "weights", "int8", (None, ROWS))
+    return onnxruntime.InferenceSession(to_bytes(b.finish(), target, {})).run(None, {"x": x})
+
+
+def assert_close(found, x, weights):
+    """Rounding a row to ±63 costs about 1% of a product's usual size."""
+    usual = np.outer(np.linalg.norm(x, axis=1), np.sqrt(np.mean(weights**2, axis=1)))
+    assert (np.abs(found - x.astype(float) @ weights.T) <= 0.08 * usual).all()
+
+
+@pytest.mark.parametrize("columns", [48, 256])
+def test_stored_rows(target, columns):
+    x, weights = operands(columns)
+    codes, scales = integer_rows(weights, 64)
+
+    def build(b, given):
+        stored = b.const(codes.T.tolist(), "int8")
+        return integer_product(
+            b, given, columns, 64, stored, b.const(scales.tolist(), "f32")
+        ), stored
+
+    assert_close(ran(target, x, build)[0], x, weights)
+    assert np.abs(codes).max() == 63
+
+
+@pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("columns", "block"), [(96, 32), (48, 16), (256, 128), (140, 128)])
+def test_rows_made_from_blocks(target, columns, block, bits, symmetric):
+    x, weights = operands(columns)
+    packed = quantise(weights, bits, block, np.dtype("f2"), None, symmetric=symmetric)
+    blocks = packed.scales.shape[1]
+    blobs = Blob("c", "u8", (ROWS, blocks, block * bits // 8)), Blob("s", "f16", (ROWS, blocks))
+    matrix = Quantised(*blobs, None, (), columns, bits, block, None, None)
+    sizes = row_scales(packed, bits, matrix.run)
+
+    def build(b, given):
+        kinds = zip((sizes, *packed), ("f32", "u8", "f16", "u8"), strict=True)
+        stored = [b.const(array.tolist(), element) for array, element in kinds]
+        made = integer_weights(b, matrix, given, *stored[: 3 if symmetric else 4])
+        return integer_product(b, given, columns, matrix.run, made, stored[0]), made
+
+    def numbers(array):
+        parted = np.stack([array & 15, array >> 4], -1) if bits == 4 else array
+        return parted.reshape(ROWS, -1).astype(float)
+
+    levels = (
+        numbers(packed.codes).reshape(ROWS, blocks, -1) - numbers(packed.zeros)[:, :blocks, None]
+    )
+    rounded = (levels * packed.scales[..., None]).reshape(ROWS, -1)[:, :columns]
+    found, made = ran(target, x, build)
+    assert_close(found, x, rounded)
+    # Beyond 63, a processor without VNNI would saturate. Short of it, precision would be lost.
+    assert set(np.delete(np.abs(made).max(0), 3)) == {63}
