@@ -14,8 +14,9 @@ from attnc.lowering.mlps import mlps
 from attnc.lowering.plan import Plan
 from attnc.lowering.storage import Findings, plan_storage
 
-# The mean KL beyond which an int8 cache is refused. It usually costs under a tenth of this.
-MOST_CACHE_DIVERGENCE = 0.05
+# The mean KL beyond which an int8 cache is refused: half of what `verify` allows, since it is
+# measured on the very text that made the scales.
+MOST_CACHE_DIVERGENCE = 0.025
 
 
 def fitted(plan: Plan, checkpoint: Path) -> Plan:
@@ -46,8 +47,9 @@ def fitted(plan: Plan, checkpoint: Path) -> Plan:
         outliers(open_weights(checkpoint, model), parts),
         scales.mean_squares(path, found, model) if found else {},
     )
-    storage = plan_storage(model, plan.target, fuse=plan.storage.fused, findings=findings)
-    return replace(plan, storage=replace(storage, plain_lookups=plan.storage.plain_lookups))
+    old = plan.storage
+    storage = plan_storage(model, old.target, fuse=old.fused, findings=findings)
+    return replace(plan, storage=replace(storage, plain_lookups=old.plain_lookups))
 
 
 def require_faithful_cache(plan: Plan, found: scales.Calibration) -> None:
@@ -56,5 +58,5 @@ def require_faithful_cache(plan: Plan, found: scales.Calibration) -> None:
             f"an int8 cache changes this model's predictions: calibration measured a mean KL of "
             f"{found.cache_divergence:.2g}, and {MOST_CACHE_DIVERGENCE} is the most that is right",
             plan.spec.spans.get("cache_dtype"),
-            "keep the cache in floats; a large bias in the keys, for one, leaves int8 too few steps",
+            "keep the cache in floats; a large bias in the keys leaves int8 too few steps",
         )

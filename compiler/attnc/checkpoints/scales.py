@@ -1,10 +1,11 @@
-"""The file of an int8 cache's scales, which `attnc calibrate` writes and `compile` reads."""
+"""The file that `attnc calibrate` writes and `compile` reads."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,34 @@ from attnc.checkpoints.adapters import open_weights
 from attnc.checkpoints.fingerprint import file_digest
 from attnc.diagnostics import error
 from attnc.ir.model import Model
-from attnc.lowering.int8_cache import with_scales
-from attnc.lowering.plan import Plan
+from attnc.ir.program import Linear, Tensor, Weight
 from attnc.textfiles import read_json, replace_file
 
-FORMAT = 1
+FORMAT = 2
+AGAIN = "run `attnc calibrate` with this spec and checkpoint"
 _KIND = "attnc cache scales"
-_AGAIN = "run `attnc calibrate` with this spec and checkpoint"
-
-# By the name of each cache's input: [kv_heads, head_dim], the size of one step of int8.
-Scales = Mapping[str, NDArray[np.float64]]
 
 
-def calibrated(plan: Plan, checkpoint: Path) -> Plan:
-    """The plan with the scales of its int8 cache, if it has one."""
-    if not any(planned.int8 for planned in plan.groups):
-        return plan
-    if not plan.scales_file.exists():
-        message = f"an int8 cache needs scales, and there is no `{plan.scales_file}`"
-        raise error(message, plan.spec.spans.get("cache_dtype"), _AGAIN)
-    digest = checkpoint_digest(checkpoint, plan.model)
-    return with_scales(plan, _read_scales(plan.scales_file, plan.model, digest))
+@dataclass(frozen=True)
+class Calibration:
+    """`checkpoint` is a digest. Format 1 has neither `mean_squares` nor `cache_divergence`.
+
+    `scales` has [kv_heads, head_dim] for each cache, by its input's name: the size of one step of
+    int8. `cache_divergence` is the mean KL that they cost. `mean_squares` has one for each channel
+    of each linear's input, under the name of the first weight that multiplies that input.
+    """
+
+    checkpoint: str
+    tokens: int
+    scales: Mapping[str, Any]
+    cache_divergence: float | None = None
+    mean_squares: Mapping[str, Any] = field(default_factory=dict)
+
+
+def linear_inputs(model: Model) -> dict[Tensor, str]:
+    """The names under which `mean_squares` lists them."""
+    tensors = reversed(model.decoder.tensors)
+    return {t.inputs[0]: t.op.weight.name for t in tensors if isinstance(t.op, Linear)}
 
 
 def checkpoint_digest(checkpoint: Path, model: Model) -> str:
@@ -45,18 +53,22 @@ def checkpoint_digest(checkpoint: Path, model: Model) -> str:
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
-def write_scales(path: Path, scales: Scales, checkpoint: str, tokens: int) -> None:
-    """`checkpoint` is its digest. Each head takes one line."""
+def write_calibration(path: Path, found: Calibration) -> None:
+    """Each head and each input takes one line."""
 
-    def heads(cache: NDArray[np.float64]) -> str:
-        lines = (",".join(f"{scale:.3g}" for scale in head) for head in cache)
-        return ",\n".join(f"[{line}]" for line in lines)
+    def line(numbers: Iterable[float], digits: int) -> str:
+        return f"[{','.join(f'{number:.{digits}g}' for number in numbers)}]"
 
-    about = json.dumps(
-        {"kind": _KIND, "format": FORMAT, "checkpoint": checkpoint, "tokens": tokens}
-    )
-    caches = ",\n".join(f'"{name}": [\n{heads(cache)}]' for name, cache in scales.items())
-    replace_file(path, f'{about[:-1]}, "scales": {{\n{caches}\n}}}}\n'.encode())
+    def section(entries: Mapping[str, str]) -> str:
+        return "{\n" + ",\n".join(f"{json.dumps(k)}: {v}" for k, v in entries.items()) + "\n}"
+
+    about = {"kind": _KIND, "format": FORMAT, "checkpoint": found.checkpoint}
+    about |= {"tokens": found.tokens, "cache_divergence": found.cache_divergence}
+    heads = {name: ",\n".join(line(h, 3) for h in cache) for name, cache in found.scales.items()}
+    scales = section({name: f"[\n{lines}]" for name, lines in heads.items()})
+    squares = section({name: line(numbers, 2) for name, numbers in found.mean_squares.items()})
+    text = f'{json.dumps(about)[:-1]}, "scales": {scales}, "mean_squares": {squares}}}\n'
+    replace_file(path, text.encode())
 
 
 def require_replaceable(path: Path) -> None:
@@ -68,30 +80,50 @@ def require_replaceable(path: Path) -> None:
         raise error(f"`{path}` exists, and `attnc calibrate` did not write it", hint=hint)
 
 
-def _read_scales(path: Path, model: Model, checkpoint: str) -> Scales:
-    """The scales of each of the model's caches, if they were made from that checkpoint."""
+def read_calibration(path: Path) -> Calibration:
     data = read_json(path)
-    version, found = data.get("format"), data.get("scales")
+    version = data.get("format")
     if data.get("kind") == _KIND and type(version) is int and version > FORMAT:
         message = f"`{path}` has format {version}, and this attnc reads format {FORMAT}"
         raise error(message, hint="upgrade attnc")
-    if (data.get("kind"), version) != (_KIND, FORMAT) or not isinstance(found, dict):
-        raise error(f"`{path}` is not a file of scales", hint=_AGAIN)
-    if data.get("checkpoint") != checkpoint:
-        raise error(f"the scales in `{path}` were made from another checkpoint", hint=_AGAIN)
+    match {"cache_divergence": None, "mean_squares": {}} | data:
+        case {
+            "format": 1 | 2,
+            "checkpoint": str(checkpoint),
+            "tokens": int(tokens),
+            "scales": dict(scales),
+            "cache_divergence": None | float() | int() as divergence,
+            "mean_squares": dict(squares),
+        } if data.get("kind") == _KIND:
+            return Calibration(checkpoint, tokens, scales, divergence, squares)
+    raise error(f"`{path}` is not a file of scales", hint=AGAIN)
+
+
+def cache_scales(path: Path, found: Calibration, model: Model) -> dict[str, NDArray[np.float64]]:
     caches = (state for state in model.states if state.update == "append")
-    return {c.name: _checked(path, c.name, found.get(c.name), c.shape[::2]) for c in caches}
+    return {c.name: _checked(path, c.name, found.scales.get(c.name), c.shape[::2]) for c in caches}
+
+
+def mean_squares(path: Path, found: Calibration, model: Model) -> dict[Weight, Sequence[float]]:
+    """For each weight whose input was measured."""
+    of_input = {
+        x: _checked(path, name, found.mean_squares[name], (x.width,)).tolist()
+        for x, name in linear_inputs(model).items()
+        if name in found.mean_squares
+    }
+    linears = ((t.op, t.inputs[0]) for t in model.decoder.tensors if isinstance(t.op, Linear))
+    return {op.weight: of_input[x] for op, x in linears if x in of_input}
 
 
 def _checked(path: Path, name: str, given: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
     try:
-        scales = np.array(given, np.float64)
+        numbers = np.array(given, np.float64)
     except (TypeError, ValueError, OverflowError):
-        scales = np.array(())
-    if scales.shape != shape or not (np.isfinite(scales) & (scales >= 0)).all():
-        wanted = f"{shape[0]} lists of {shape[1]} numbers, none negative"
-        raise error(f"`{path}` does not give `{name}` {wanted}", hint=_AGAIN)
-    return scales
+        numbers = np.array(())
+    if numbers.shape != shape or not ((numbers >= 0) & (numbers < np.finfo(np.float32).max)).all():
+        wanted = f"{' lists of '.join(map(str, shape))} numbers, none negative"
+        raise error(f"`{path}` does not give `{name}` {wanted}", hint=AGAIN)
+    return numbers
 
 
 def _start_of(path: Path) -> bytes:

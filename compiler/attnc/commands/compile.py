@@ -16,9 +16,9 @@ from attnc.checkpoints.agreement import disagreements
 from attnc.checkpoints.checksum import remembered_checksum
 from attnc.checkpoints.datafile import write_data
 from attnc.checkpoints.fingerprint import fingerprint
+from attnc.checkpoints.fitting import fitted
 from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.overlay import small_files
-from attnc.checkpoints.scales import calibrated
 from attnc.checkpoints.tensors import possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.adapters import (
@@ -39,6 +39,7 @@ from attnc.output.folder import Data, Folder, claim
 from attnc.output.privacy import last_name
 from attnc.output.publishing import SPEC_FOLDER
 from attnc.reports import summary
+from attnc.reports.advice import advice
 
 _LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
 
@@ -57,6 +58,7 @@ class Compiled:
     warnings: tuple[Diagnostic, ...]
     _plan: Plan = field(repr=False)
     _data_file: str | None = field(repr=False)
+    _advice: tuple[str, ...] = field(repr=False)
 
     @property
     def explanation(self) -> Explanation:
@@ -67,7 +69,7 @@ class Compiled:
         outcome = f"Wrote {self.folder}" if self.written else f"{self.folder} is up to date"
         if self.written and self._data_file and self._data_file not in self.written:
             outcome += f", keeping {self._data_file}"
-        return "\n".join([summary.summary(self._plan), *self.notes, outcome])
+        return "\n".join([summary.summary(self._plan), *self.notes, *self._advice, outcome])
 
 
 def compile(
@@ -159,7 +161,7 @@ def compile_plan(
             )
             tokenizer = read_tokenizer(small, model)
             if checkpoint and not no_weights:
-                plan = calibrated(plan, checkpoint)
+                plan = fitted(plan, checkpoint)
                 data, weights, notes = _weights(plan, checkpoint, places["data"])
                 adapters = adapter_files(plan, checkpoint), adapter_keys(model)
             else:
@@ -185,7 +187,8 @@ def compile_plan(
     if kept:
         notes = (*notes, f"Kept your own {', '.join(kept)}.")
     warnings = (*plan.warnings, *tokenizer.warnings, *doubts)
-    return Compiled(out, written, notes, warnings, plan, data.name if data else None)
+    advised = tuple(advice(plan, options)) if data and options is not None else ()
+    return Compiled(out, written, notes, warnings, plan, data.name if data else None, advised)
 
 
 def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:

@@ -19,7 +19,7 @@ from attnc.targets.target import Target
 
 # Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
 _LONG_BLOCKS_FROM = 512
-# The inputs that `int8_fast` rotates together. Longer runs spread an outlier further, and cost more.
+# The inputs that `int8_fast` rotates together. Longer runs spread an outlier further.
 _RUN = 64
 # The logits that a head's residue corrects, and the vocabulary from which that saves time.
 SHORTLIST = 128

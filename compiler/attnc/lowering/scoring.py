@@ -16,7 +16,7 @@ from attnc.targets.target import Target
 def with_accurate_head(request: Request) -> Target:
     """Sampling reads the likeliest tokens' logits, and scoring any token's."""
     target = request.target
-    if not (request.needs("scoring") and target.quant in FOUR_BIT_QUANTS):
+    if not (request.needs("scoring") and target.quant in (*FOUR_BIT_QUANTS, "int8_fast")):
         return target
     names = sorted(glob.escape(head.name) for head in heads_of(request.spec.model))
     return replace(target, quant_overrides=(*target.quant_overrides, *((n, "int8") for n in names)))

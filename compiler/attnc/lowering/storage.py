@@ -163,7 +163,7 @@ class Storage:
     """`items` are in the data file's order. The mappings say which of them each use reads."""
 
     quantised_in_f32: bool
-    dtype: DType
+    target: Target = field(repr=False)  # with every override that the plan has added
     items: tuple[Stored | IntegerRows, ...] = field(repr=False)
     products: Mapping[Tensor, Product] = field(repr=False)
     tables: Mapping[Tensor, Stored] = field(repr=False)
@@ -172,6 +172,10 @@ class Storage:
     relies_on: tuple[str, ...]
     plain_lookups: bool = False  # standard operators unpack a quantised table's rows, in f32
     observed: bool = False  # the graph also gives each product's inputs' sums of squares
+
+    @property
+    def dtype(self) -> DType:
+        return self.target.dtype
 
     @property
     def rounded_to_4_bits(self) -> list[Quantised]:
@@ -247,7 +251,7 @@ def plan_storage(
 
     return Storage(
         backend.quantised_in_f32,
-        target.dtype,
+        target,
         tuple(layout.items.values()),
         layout.products,
         layout.tables,

@@ -105,7 +105,7 @@ def _published(
         return {}, []
     spec = publishing.spec_files(sources.plan.spec.path)
     call = privacy.public_options(sources.options)
-    if any(planned.int8 for planned in sources.plan.groups):
+    if sources.plan.storage.calibrated or any(planned.int8 for planned in sources.plan.groups):
         call["scales"] = f"{publishing.SPEC_FOLDER}/cache-scales.json"
         extras[call["scales"]] = sources.plan.scales_file.read_bytes()
     if sources.layout["name"] == transformers_js.NAME:

@@ -126,7 +126,9 @@ def test_a_head_with_a_huge_input_in_a_constant_column(handmade):
 
 
 @pytest.mark.parametrize("form", ["internal", "external", "maskless", "gqa"])
-@pytest.mark.parametrize(("quant", "limit"), [("int8", 0.005), ("int4", 0.3), ("int4_small", 0.4)])
+@pytest.mark.parametrize(
+    ("quant", "limit"), [("int8", 0.005), ("int8_fast", 0.02), ("int4", 0.3), ("int4_small", 0.4)]
+)
 def test_every_form_runs_quantised(tmp_path, form, quant, limit):
     model = tiny("llama")
     folder = attnc.compile(model.spec, tmp_path, form=form, quant=quant, capacity=64).folder
