@@ -14,56 +14,20 @@ from pathlib import Path
 from attnc import AttncError
 from attnc.tables import table
 from tests.bench import peer
+from tests.bench.gpu import builder_graph
 from tests.releases.installed import NEWEST
 from tests.releases.tracing.figures import SUBJECTS, Figures, figures_of, ready
 from tests.releases.tracing.records import GIB, MIB
 from tests.support import tiny_tokenizer
 
-_LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-}
-_GEMMA = {
-    "architectures": ["Gemma4UnifiedForConditionalGeneration"],
-    "model_type": "gemma4_unified",
-    "text_config": {
-        "architectures": ["Gemma4UnifiedForCausalLM"],
-        "model_type": "gemma4_unified_text",
-        "vocab_size": 262144,
-        "hidden_size": 3840,
-        "intermediate_size": 15360,
-        "num_hidden_layers": 48,
-        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 8,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "head_dim": 256,
-        "num_global_key_value_heads": 1,
-        "global_head_dim": 512,
-        "attention_k_eq_v": True,
-        "sliding_window": 1024,
-        "final_logit_softcapping": 30.0,
-        "max_position_embeddings": 131072,
-        "tie_word_embeddings": True,
-    },
-}
-BUILDER_CONFIGS = {"llama3.2": _LLAMA, "gemma4": _GEMMA}
 
-
-def builder_folder(name):
+def builder_folder(name, layers=None):
     """The builder's f16 CUDA export, made once. It takes text alone."""
-    checkpoint, out = peer.CACHE / f"hollow-{name}", peer.CACHE / f"builder-cuda-{name}"
+    label = f"{name}-{layers}" if layers else name
+    checkpoint, out = peer.CACHE / f"hollow-{label}", peer.CACHE / f"builder-cuda-{label}"
     if not out.exists():
         checkpoint.mkdir(parents=True, exist_ok=True)
-        (checkpoint / "config.json").write_text(json.dumps(BUILDER_CONFIGS[name]))
+        (checkpoint / "config.json").write_text(json.dumps(builder_graph.config_of(name, layers)))
         tiny_tokenizer.write(checkpoint, 512)
     script = sys.executable, "-P", str(Path(__file__).with_name("hollow_builder.py"))
     command = [
@@ -103,7 +67,7 @@ def _columns(name, scratch, builder):
             print(f"{name}, {label}: {refusal.diagnostics[0].message}", file=sys.stderr)
             continue
         yield label, _shown(figures_of(SUBJECTS[name], *folders))
-    if builder and name in BUILDER_CONFIGS:
+    if builder and name in builder_graph.NAMES:
         folder = builder_folder(name)
         yield "builder", _shown(figures_of(SUBJECTS[name], folder, folder))
 

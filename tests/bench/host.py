@@ -16,17 +16,11 @@ from attnc import AttncError
 from attnc.resources import SPECS, STDLIB
 from attnc.tables import table
 from tests.bench import peer
-from tests.bench.cuda import BUILDER_CONFIGS, builder_folder
+from tests.bench.cuda import builder_folder
+from tests.bench.gpu import builder_graph
 from tests.releases.installed import NEWEST, on_no_gpu
 from tests.releases.tracing import timing
-from tests.releases.tracing.figures import ready
-
-BUILDS = {
-    "standard": {"contrib": False},
-    "contrib": {"contrib": True},
-    "capture": {"contrib": False, "capture": True},
-    "contrib-capture": {"contrib": True, "capture": True},
-}
+from tests.support.ready import BUILDS, ready
 
 
 def hollow(name, build):
@@ -58,7 +52,7 @@ def _folders(name, builds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--models", nargs="+", default=BUILDER_CONFIGS, help="ready specs, by name")
+    add("--models", nargs="+", default=builder_graph.NAMES, help="ready specs, by name")
     add("--builds", nargs="*", choices=BUILDS, default=BUILDS)
     add("--folders", nargs="+", type=Path, default=[], help="other folders to race as well")
     add("--genai", action="store_true", help="time it through genai too, with its media sessions")
@@ -68,7 +62,7 @@ def main():
     print(f"ORT {NEWEST} over a stand-in for an A100: f16, batch 1, at {given.past} tokens.")
     for name in given.models:
         folders = dict(_folders(name, given.builds)) | {str(path): path for path in given.folders}
-        if name in BUILDER_CONFIGS:
+        if name in builder_graph.NAMES:
             folders["builder"] = builder_folder(name)
         rows = [[f"{name}.kv"], *([label] for label in folders)]
         for runtime in ["ORT", *["genai"] * given.genai]:

@@ -76,18 +76,30 @@ def on_no_gpu(pin, gpu="a100"):
     return _traced(pin, gpu)
 
 
+def environment_of_no_gpu():
+    """Variables under which any command gets the newest CUDA wheel, over a stand-in for an A100."""
+    wheels, libraries = _stand_in(NEWEST)
+    paths = filter(None, [*map(str, wheels), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths), "LD_LIBRARY_PATH": str(libraries[0].parent)}
+
+
 @functools.cache
 def _traced(pin, gpu):
-    from tests.releases.tracing import device, stand_in
+    from tests.releases.tracing import device
+
+    process = _Process(wheel(pin), *_stand_in(pin))
+    process(device.become, gpu)
+    return process
+
+
+def _stand_in(pin):
+    from tests.releases.tracing import stand_in
 
     wheels = [home(f"onnxruntime-gpu=={wheel(pin)}"), *([home(CUDA_GENAI)] * (pin == NEWEST))]
     headers = [home(package) for package in CUDA_HEADERS[CUDA_PINS[pin]]]
     if missing := [folder.name for folder in (*wheels, *headers) if not folder.is_dir()]:
         raise FileNotFoundError(f"run .ci/releases to install {', '.join(missing)}")
-    libraries = stand_in.libraries(wheels, headers, CUDA_PINS[pin], wheels[0].parent)
-    process = _Process(wheel(pin), wheels, libraries)
-    process(device.become, gpu)
-    return process
+    return wheels, stand_in.libraries(wheels, headers, CUDA_PINS[pin], wheels[0].parent)
 
 
 class _Process:

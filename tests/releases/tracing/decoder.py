@@ -7,7 +7,6 @@ import time
 
 import onnx
 
-from attnc.runtime.binding import session_options
 from attnc.runtime.libraries import onnxruntime
 from attnc.runtime.profiling import native_log
 from tests.releases.tracing import device
@@ -39,17 +38,15 @@ def trace(source, steps, capture, arena):
 
 def load(folder, *, capture=False, arena=True, profiled=False):
     """The decoder's session, with the options of the folder, as genai would set them."""
-    settings = {k: v for k, v in folder.session_options.items() if k != "provider_options"}
-    options = session_options(1, settings)
+    options = folder.ort_options()
     options.enable_profiling = profiled
     options.profile_file_prefix = str(folder.path / "profile")
     provider = folder.provider_options | mapped_weights()
     provider["enable_cuda_graph"] = str(int(capture))
     provider |= device.on_a_users_stream() if arena or capture else device.without_arena()
-    file = folder.path / folder.decoder.get("filename", "model.onnx")
     try:
         return onnxruntime().InferenceSession(
-            file, options, [("CUDAExecutionProvider", provider)], enable_fallback=0
+            folder.graph, options, [("CUDAExecutionProvider", provider)], enable_fallback=0
         )
     except Exception as failure:  # ORT's own types do not cross between processes
         raise RuntimeError(str(failure)) from None

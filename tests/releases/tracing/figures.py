@@ -1,18 +1,15 @@
 """The traced figures of three full-size models, which the tests hold and the benchmark prints."""
 
-import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-import attnc
-from attnc.resources import SPECS
 from tests.releases.tracing import trace
 from tests.releases.tracing.records import Step, Trace
+from tests.support.ready import ROOM, ready
 
-ROOM = 131072
+__all__ = ["AN_IMAGE", "ROOM", "SUBJECTS", "Figures", "figures_of", "ready"]
+
 # What a prefill reads back when its longest image has Gemma-4's usual number of tokens.
 AN_IMAGE = (np.int64(280),)
 
@@ -44,17 +41,6 @@ class Figures:
     long: Trace
     roomy: Trace
     arithmetic: float | None
-
-
-def ready(name, scratch, *, layers=None, capture=False, **options):
-    """The folder of a ready spec's CUDA target, without weights. Fewer `layers` are quicker."""
-    text = re.sub(r"positions = \d+", f"positions = {2 * ROOM}", (SPECS / f"{name}.kv").read_text())
-    if layers:
-        text = re.sub(r"(?m)^(  layers = (?:repeat|cycle)\(.*, )\d+\)$", rf"\g<1>{layers})", text)
-    spec = Path(tempfile.mkdtemp(dir=scratch), f"{name}.kv")
-    spec.write_text(text + "cache { needs = [graph_capture] }\n" * capture)
-    options = {"target": "cuda", "capacity": ROOM, **options}
-    return attnc.compile(spec, spec.with_name("out"), no_weights=True, **options).folder
 
 
 def figures_of(subject, folder, for_capture):

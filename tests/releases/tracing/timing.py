@@ -39,8 +39,7 @@ def race(sources, past, room, through_genai):
 def _in_ort(folder, past, room):
     """Nothing is captured, so that a folder built for capture shows what a replay would launch."""
     session = decoder.load(folder)
-    captures = folder.provider_options.get("enable_cuda_graph") == "1"
-    binding, *_ = decoder.bind(session, folder, Step(past, 1, room=room), captures)
+    binding, *_ = decoder.bind(session, folder, Step(past, 1, room=room), folder.captures)
     return lambda: session.run_with_iobinding(binding)
 
 
