@@ -111,3 +111,10 @@ def test_adding_or_removing_one_keeps_the_data_file(tmp_path):
     )
     assert [file.name for file in (tmp_path / "out").glob("*_adapter")] == ["sql.onnx_adapter"]
     assert "model.onnx.data" not in compiled("llama", tmp_path, {}, quant="int4").written
+
+
+def test_graph_capture_is_refused_as_it_would_replay_the_base_model(tmp_path):
+    adapters = {"own": tuned("llama", tmp_path / "own").folder}
+    options = {"provider": "cuda", "dtype": "f16", "ort": "1.32", "needs": ["graph_capture"]}
+    with pytest.raises(attnc.AttncError, match="miss an adapter"):
+        attnc.compile(tiny("llama").spec, tmp_path / "out", switchable_adapters=adapters, **options)

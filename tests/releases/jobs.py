@@ -65,6 +65,20 @@ def with_adapter(folder, name, ids):
     return [kind(folder, threads=1, adapter=name).step([ids])[0] for kind in (GenaiSession, Driver)]
 
 
+def uploads_for_a_token(folder, adapter):
+    """The bytes that a later token sends to the stand-in for the GPU."""
+    from tests.releases.tracing import device
+
+    session = Driver(folder, threads=1, adapter=adapter)
+    with device.recording():
+        session.step([[20, 21]])
+        session.step([[22]])
+    with device.recording() as run:
+        session.step([[23]])
+    assert not run.error
+    return sum(event.numbers[0] for event in run.events if event.name == "to_device")
+
+
 def run_guard(model, provider="CPUExecutionProvider"):
     """The operators left after loading a guarded graph, or the error from loading or running it."""
     options = onnxruntime().SessionOptions()

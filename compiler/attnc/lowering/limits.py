@@ -31,6 +31,8 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
         capture = request.target.lack("graph_capture")
     elif any(planned.group.scores for planned in groups):
         capture = "genai allocates score outputs anew on every step"
+    elif request.spec.model.switchable:
+        capture = "a replayed token would miss an adapter that is switched on later"
     rewind = None
     if any(planned.uses("ring") for planned in groups):
         rewind = "a ring forgets what has left its window"

@@ -18,7 +18,7 @@ from attnc.runtime.session import Array, Floats
 
 # NumPy has no bf16, so such a buffer holds plain 16-bit words and is bound by its ONNX type.
 _STORED_AS = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "int8": np.int8}
-_ONNX_TYPE = {"f32": 1, "f16": 10, "bf16": 16, "int8": 3}
+_ONNX_TYPE: dict[StateType, int] = {"f32": 1, "f16": 10, "bf16": 16, "int8": 3}
 _FATAL_ONLY = 4
 
 
@@ -35,6 +35,14 @@ class Buffer:
     def holding(array: Array, dtype: StateType, device: Provider) -> Buffer:
         value = onnxruntime().OrtValue.ortvalue_from_numpy(array, device, 0)
         return Buffer(value, array.shape, dtype, device)
+
+    @staticmethod
+    def copy_of(value: Any, device: Provider) -> Buffer:
+        """From an `OrtValue` on the host."""
+        dtype = next(name for name, code in _ONNX_TYPE.items() if code == value.element_type())
+        raw = bytearray(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()))
+        array = np.frombuffer(raw, _STORED_AS[dtype]).reshape(value.shape())
+        return Buffer.holding(array, dtype, device)
 
     @staticmethod
     def zeros(shape: tuple[int, ...], dtype: StateType, device: Provider) -> Buffer:
@@ -71,7 +79,7 @@ class LoadedGraph:
         hint: str | None,
         content: bytes | None = None,
     ) -> None:
-        backend = BACKENDS[provider]
+        self._provider, backend = provider, BACKENDS[provider]
         providers = [(backend.execution_provider, dict(backend.exact_options))]
         with reporting(f"ONNX Runtime {onnxruntime().__version__} cannot load {file}", hint):
             # With the fallback, a provider that fails to start would give way to the CPU.
@@ -80,13 +88,14 @@ class LoadedGraph:
             )
         self.session.disable_fallback()
         self.inputs: dict[str, list[Any]] = {i.name: i.shape for i in self.session.get_inputs()}
-        self._factors: dict[str, Any] = {}
+        self._factors: dict[str, Buffer] = {}
 
     def use_adapter(self, file: Path) -> None:
         """ORT ignores an active adapter when outputs are bound, so its tensors are bound too."""
         with reporting(f"ONNX Runtime cannot read {file}"):
-            self._adapter = onnxruntime().AdapterFormat.read_adapter(str(file))  # owns the memory
-            self._factors = self._adapter.get_parameters()
+            adapter = onnxruntime().AdapterFormat.read_adapter(str(file))
+            factors = adapter.get_parameters().items()
+            self._factors = {name: Buffer.copy_of(x, self._provider) for name, x in factors}
 
     def run(
         self,
@@ -103,8 +112,8 @@ class LoadedGraph:
                     tensor.bind_as_input(binding, name)
                 else:
                     binding.bind_cpu_input(name, tensor)
-            for name, value in self._factors.items():
-                binding.bind_ortvalue_input(name, value)
+            for name, factor in self._factors.items():
+                factor.bind_as_input(binding, name)
             for name in wanted:
                 binding.bind_output(name, HOST.provider)
             for name, buffer in (into or {}).items():
