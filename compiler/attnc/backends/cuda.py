@@ -66,6 +66,8 @@ CUDA = Backend(
     rules=(
         "fused_projections",
         "fused_experts",
+        "weight_only_gemm",
+        "fused_convolution",
         "host_embedding",
         "no_memory_pattern",
         "lean_step",

@@ -19,6 +19,10 @@ def scratch(target: Target, operation: Operation) -> int:
     op, attributes, inputs, _ = operation
     assert inputs[0]
     if op == "MatMulNBits" and math.prod(inputs[0].shape[:-1]) > 1:
+        symmetric = not any(inputs[3:])
+        tiled = attributes["block_size"] == 32 and attributes["N"] * attributes["bits"] % 256 == 0
+        if symmetric and tiled and target.supports("weight_only_gemm"):
+            return 0
         whole = int(attributes["N"] * attributes["K"]) * DTYPE_BYTES[target.dtype]
         return min(whole, _MOST_DEQUANTISED)
     if op in ("MoE", "QMoE"):

@@ -10,6 +10,7 @@ from attnc.ir.model import Spec
 from attnc.lowering import limits
 from attnc.lowering.attention import groups as attention
 from attnc.lowering.attention.schedule import GroupPlan
+from attnc.lowering.convolutions import FUSED_CONVOLUTION
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle, expert_limits, expert_warnings
 from attnc.lowering.fusion import pack_attention
@@ -28,6 +29,7 @@ from attnc.lowering.step import StepPlan, plan_step
 from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
 from attnc.lowering.towers import FUSED_CLIPS, lower_towers
+from attnc.lowering.weight_only import WEIGHT_ONLY_GEMM
 from attnc.lowering.widening import NARROW_NORMS, instructions_of
 from attnc.options import IOS, Logits, Options, choose
 from attnc.planning.caches import plan_caches
@@ -59,6 +61,8 @@ RULES = (
     HOST_EMBEDDING,
     LAST_QUERY,
     FUSED_EXPERTS,
+    WEIGHT_ONLY_GEMM,
+    FUSED_CONVOLUTION,
     _NO_MEMORY_PATTERN,
     _LEAN_STEP,
     NARROW_NORMS,

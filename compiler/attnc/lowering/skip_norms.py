@@ -49,8 +49,12 @@ def _fits(total: Instruction, norm: Instruction) -> bool:
         and (op.kind, op.per) == ("rms", width)
         and op.weight is not None
         and total.last_only == norm.last_only
-        # The node has one type. In 16 bits, that would round an f32 result or `offset + weight`.
-        and (total.element == "f32" or (norm.element == total.element and not op.offset))
+        # The node has one type. In 16 bits, that would round an f32 result or `offset + weight`,
+        # unless the norm computes in them already.
+        and (
+            total.element in ("f32", norm.compute)
+            or (norm.element == total.element and not op.offset)
+        )
     )
 
 

@@ -373,6 +373,11 @@ def _grouped(node: Node, q: Sketch, k: Sketch | None, _: Any, *rest: Sketch) -> 
     return [Sketch((*q.shape[:2], width), q.element), *rest[:2]][: len(node.outputs)]
 
 
+@_rule("CausalConvWithState")
+def _convolution(_: Node, x: Sketch, weight: Sketch, bias: Any, state: Sketch) -> list[Sketch]:
+    return [replace(x, data=None), replace(state, data=None)]
+
+
 @_rule("LinearAttention")
 def _recurrence(
     _: Node, q: Sketch, k: Sketch, v: Sketch, state: Sketch, *gates: Sketch

@@ -143,6 +143,7 @@ def contrib(plan: Plan) -> Iterator[str]:
         "gqa": "GroupQueryAttention",
         "skip_norm": "SkipSimplifiedLayerNormalization",
         "linear_attention": "LinearAttention",
+        "causal_conv": "CausalConvWithState",
         "matmul_nbits": "MatMulNBits",
         "moe": "MoE",
         "qmoe": "QMoE",

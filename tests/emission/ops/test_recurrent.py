@@ -13,6 +13,8 @@ from tests.support.hybrid import EVERY_KIND, compiled, spec_of
 from tests.support.kv import refusal, transcript
 from tests.support.parity import assert_parity
 
+_FUSED = {"provider": "cuda", "dtype": "f32", "contrib": True}
+
 
 @pytest.mark.parametrize(
     ("layers", "options"),
@@ -22,6 +24,7 @@ from tests.support.parity import assert_parity
         (EVERY_KIND, {"form": "gqa"}),
         (EVERY_KIND, {"provider": "cuda"}),
         (EVERY_KIND, {"contrib": True}),
+        (EVERY_KIND, _FUSED),
         ('["conv", "conv"]', {}),
         ('["several", near, "several"]', {}),
         ('["several", near, "several"]', {"provider": "cuda"}),
@@ -37,10 +40,16 @@ def test_every_scenario_in_genai_and_the_driver(tmp_path, layers, options):
         assert_parity(folder, reference, runtime, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"io": "explicit"}, {"form": "internal"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"io": "explicit"}, {"form": "internal"}, _FUSED, _FUSED | {"io": "explicit"}]
+)
 def test_padding_never_enters_a_state(tmp_path, options):
     folder, reference = compiled(tmp_path, capacity=256, **options)
-    driver, random, rows = Driver(folder, batch=3, threads=1), np.random.default_rng(0), [[]] * 3
+    driver, random, rows = (
+        Driver(folder, batch=3, threads=1, provider="cpu"),
+        np.random.default_rng(0),
+        [[]] * 3,
+    )
     for _ in range(12):
         step = [random.integers(64, size=n).tolist() for n in random.choice([1, 1, 2, 3, 17], 3)]
         rows = [row + new for row, new in zip(rows, step, strict=True)]

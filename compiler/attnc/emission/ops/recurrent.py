@@ -12,6 +12,7 @@ from attnc.emission.sharing import Shared, counting, once
 from attnc.emission.step import Step
 from attnc.ir.recurrent import Convolve, Recur
 from attnc.ir.state import State
+from attnc.lowering.convolutions import FusedConvolve
 
 _TO_THE_END = 2**63 - 1
 
@@ -23,6 +24,7 @@ class Recurrent(Shared):
         super().__init__(step.b, "/recurrent")
         self._step = step
         self._weights = weights
+        self._unpadded = step.single and step.plan.step.lean
         self._states = {state.name: state for state in step.plan.states}
         # For each layer: its convolutions' state, and the new state of those emitted so far.
         self._convolved: dict[int, tuple[Value, list[tuple[int, Value]]]] = {}
@@ -41,11 +43,17 @@ class Recurrent(Shared):
                     self._present(state, self.b("Identity", self._past(state)))
 
     def _convolve(self, op: Convolve, x: Value) -> Value:
-        """As one product for each tap. The fused operator would keep a short row's pads."""
         b, dtype = self.b, self._step.plan.target.dtype
         channels, _, taps = op.weight.shape
         state = self._states[op.states[0].name]
+        # The fused operator's own state would keep a short row's pads.
+        if isinstance(op, FusedConvolve) and self._unpadded and state.shape == (taps - 1, channels):
+            result, present = self._fused(op, x, self._past(state))
+            self._present(state, present)
+            return result
         window, skipped = self._window(state, x, channels), state.shape[0] + 1 - taps
+        if isinstance(op, FusedConvolve):
+            return self._fused(op, x, b("Slice", window, [skipped], [state.shape[0]], [1]))[0]
         weight = b("Reshape", self._weights.vector(op.weight, dtype), [channels, taps])
         result = self._weights.vector(op.bias, dtype) if op.bias else None
         for tap in range(taps):
@@ -53,6 +61,22 @@ class Recurrent(Shared):
             term = b("Mul", inputs, b("Gather", weight, b.const(tap), axis=1))
             result = b("Add", result, term) if result else term
         return b("Reshape", result, [-1, channels])
+
+    def _fused(self, op: FusedConvolve, x: Value, past: Value) -> tuple[Value, Value]:
+        b, dtype, channels = self.b, self._step.plan.target.dtype, op.weight.shape[0]
+        weight = self._weights.vector(op.weight, dtype)
+        result, present = b.several(
+            "CausalConvWithState",
+            2,
+            self._by_row(x, channels),
+            b.folded(op.weight, self.path, lambda: b("Reshape", weight, list(op.weight.shape))),
+            self._weights.vector(op.bias, dtype) if op.bias else None,
+            past,
+            domain="com.microsoft",
+            channels_last=1,
+            activation="silu" if op.silu else None,
+        )
+        return b("Reshape", result, [-1, channels]), present
 
     def _window(self, state: State, x: Value, channels: int) -> Value:
         """The inputs after the earlier ones, from the next `channels` of the layer's state. The
@@ -110,7 +134,7 @@ class Recurrent(Shared):
         return self.b("Reshape", x, self._step.row_shape(width))
 
     def _without_pads(self, x: Value) -> Value:
-        return self.b("Mul", x, self._is_real())
+        return x if self._unpadded else self.b("Mul", x, self._is_real())
 
     @once
     def _real(self) -> Value:

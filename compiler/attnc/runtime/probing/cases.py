@@ -15,7 +15,7 @@ from attnc.runtime.probing import contrib, oracle
 from attnc.runtime.probing.experts import experts_case
 from attnc.runtime.probing.integers import integer_product_cases
 from attnc.runtime.probing.models import Array, NodeCase
-from attnc.runtime.probing.recurrent import linear_attention_cases
+from attnc.runtime.probing.recurrent import convolution_case, linear_attention_cases
 
 _NUMPY: Mapping[DType, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _TOLERANCE: Mapping[DType, float] = {"f32": 2e-4, "f16": 1e-2, "bf16": 5e-2}
@@ -38,6 +38,10 @@ class Cases:
     def case(self, op: str, inputs: list[Any], outputs: list[Any], **fields: Any) -> NodeCase:
         tolerance = _TOLERANCE[self.dtype]
         return NodeCase(op, inputs, outputs, rtol=tolerance, atol=tolerance, **fields)
+
+    def contrib(self, case: NodeCase) -> NodeCase:
+        tolerance = _TOLERANCE[self.dtype]
+        return replace(case, domain="com.microsoft", rtol=tolerance, atol=tolerance)
 
     def mask(self, heads: int = 1, keys: int = _KEYS, *, empty_row: bool = False) -> Array:
         visible = self.random.random((2, heads, 3, keys)) < 0.5
@@ -224,6 +228,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "int8_cache": lambda c: contrib.int8_cache(c.scatter("circular", [6, 23])),
     "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
     "linear_attention": lambda c: linear_attention_cases(),
+    "causal_conv": lambda c: [c.contrib(convolution_case(c.normal, c.typed, n)) for n in (1, 5)],
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
     "integer_product": lambda c: integer_product_cases(c.random),
     "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],

@@ -1,12 +1,29 @@
-"""The probe of LinearAttention, which attnc gives f32 on every target."""
+"""The probes of CausalConvWithState, and of LinearAttention, which is always given f32."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from attnc.runtime.probing.models import NodeCase
+from attnc.runtime.probing.models import Array, NodeCase
 
 _BATCH, _KEY_HEADS, _HEADS = 2, 2, 4
+
+
+def convolution_case(
+    normal: Callable[..., Array], typed: Callable[[Array], Array], tokens: int
+) -> NodeCase:
+    channels, taps = 8, 4
+    x, past = normal(_BATCH, tokens, channels), normal(_BATCH, taps - 1, channels)
+    weight, bias = normal(channels, 1, taps), normal(channels)
+    window = np.concatenate([past, x], axis=1).astype(np.float64)
+    total = bias.astype(np.float64)
+    for tap in range(taps):
+        total = total + window[:, tap : tap + tokens] * weight[:, 0, tap].astype(np.float64)
+    outputs = [typed(total / (1 + np.exp(-total))), typed(window[:, tokens:])]
+    attributes = {"channels_last": 1, "activation": "silu"}
+    return NodeCase("CausalConvWithState", [x, weight, bias, past], outputs, attributes)
 
 
 def linear_attention_cases() -> list[NodeCase]:

@@ -1,0 +1,52 @@
+"""The kernels outside attention that a CUDA build asks for, on the traced provider."""
+
+import pytest
+
+from tests.releases.installed import needs_tracer
+from tests.releases.tracing import Step, trace, trace_genai
+from tests.support.ready import ready
+
+pytestmark = needs_tracer
+
+
+def unpacks(traced):
+    products = [node for node in traced.nodes if node.op == "MatMulNBits"]
+    assert products and not traced.error
+    return any("Dequantize" in event.name for node in products for event in node.events)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma4", {"quant": "int4", "dtype": "bf16"}),
+        ("llama3.2", {"quant": "int4", "ort": "1.28"}),
+        ("qwen2", {"quant": "int4_small", "dtype": "bf16"}),
+        ("smollm2", {"quant": "int8"}),
+    ],
+    ids=str,
+)
+def test_neither_a_turn_nor_a_batch_unpacks_a_matrix(name, options, tmp_path):
+    folder = ready(name, tmp_path, layers=2, capacity=4096, **options)
+    steps = Step(100, 20), Step(100, 1, batch=8)
+    assert not any(map(unpacks, trace(folder, *steps, pin=options.get("ort", "1.32"))))
+
+
+def test_without_the_weight_only_kernel_a_turn_does(tmp_path):
+    options = {"quant": "int8", "capacity": 4096, "without": ["weight_only_gemm"]}
+    assert unpacks(*trace(ready("smollm2", tmp_path, layers=2, **options), Step(100, 20)))
+
+
+@pytest.mark.parametrize("without", [[], ["no_memory_pattern"]], ids=str)
+def test_later_requests_take_no_more_memory_than_the_first(without, tmp_path):
+    folder = ready("llama3.2", tmp_path, layers=2, without=without)
+    first, *_, last = trace_genai(folder, Step(0, 32000), tokens=0, requests=3)
+    assert not last.error and (last.total > first.total) == bool(without)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_hybrid_token_has_few_launches_and_its_longest_prompt_runs(dtype, tmp_path):
+    folder = ready("qwen3.5", tmp_path, layers=4, contrib=True, dtype=dtype)
+    token, prompt, batch = trace(folder, Step(4000, 1), Step(0, 70000), Step(0, 5, batch=3))
+    assert not any(traced.error or traced.on_cpu for traced in (token, prompt, batch))
+    assert token.launches <= 700 // 6
+    assert "CausalConvWithState" in {node.op for node in token.nodes}
