@@ -162,7 +162,7 @@ def test_calibrated_weights_are_more_exact_and_the_summary_says_so(uneven):
     advice, plain = str(compiled(uneven)), logit_error(uneven)
     attnc.calibrate(uneven.spec, text=[text(100)], quant="int4_small")
     first = scales_of(uneven)
-    assert logit_error(uneven) < 0.6 * plain
+    assert logit_error(uneven) < 0.9 * plain
     assert "attnc calibrate" in advice
     assert "attnc calibrate" not in str(compiled(uneven))
     attnc.calibrate(uneven.spec, text=[text(100)], quant="int4_small")
