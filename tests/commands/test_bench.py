@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +12,11 @@ import pytest
 import attnc
 from attnc.benchmark.peak import peak_memory
 from attnc.benchmark.results import Measurement, Timing
+from attnc.commands import entrants
+from attnc.reports.summary import as_data
+from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
+from attnc.verification.accuracy import Accuracy
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
 from tests.support.tiny import tiny
@@ -112,3 +118,96 @@ def test_mistakes(tmp_path, snapshot):
     told.append(("another vocabulary", refusal(attnc.bench, folder, other, **QUICK)))
     snapshot(transcript(told))
     assert "cannot take the maskless form" in refusal(attnc.bench, spec, forms=["maskless"])
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "mine.txt").write_text("Pack my box with five dozen liquor jugs. " * 6)
+    return tmp_path / "mine.txt"
+
+
+def test_builds_and_folders_are_scored_on_the_same_positions(text, tmp_path, capsys, monkeypatch):
+    """The peer is the int4 build again, with logits for every token and a smaller capacity."""
+    peer = foreign(built("llama", quant="int4", logits="all", capacity=48), tmp_path, "peer")
+    spec = tiny("llama").spec
+    for module in ("torch", "transformers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    flags = "--quant", "none,int8,int4", "--text", text, "--positions", 60, "--memory", "none"
+    status, printed, _ = command(capsys, "bench", spec, peer, *flags, "--tokens", 4, "--json")
+    assert status == 0
+    rows = {row["model"]: row for row in json.loads(printed)["measurements"]}
+    assert [*rows] == ["f32", "int8", "int4", str(peer)]
+    exact, fine, coarse, theirs = (row["accuracy"] for row in rows.values())
+    assert exact["positions"] == 60 and exact["agreement"] == 1
+    assert exact["divergence"] < 1e-8 < fine["divergence"] < coarse["divergence"] / 10
+    assert exact["perplexity"] == pytest.approx(exact["reference_perplexity"], rel=1e-4)
+    assert theirs["reference_perplexity"] == coarse["reference_perplexity"]
+    assert theirs["divergence"] == pytest.approx(coarse["divergence"], rel=0.05)
+    assert rows["int4"]["size"] < rows["int8"]["size"] < rows["f32"]["size"]
+    assert rows["f32"]["unbeaten"]
+
+
+def test_the_checkpoint_of_folders_alone(text, tmp_path):
+    own = built("llama", quant="int8")
+    peer = foreign(own, tmp_path, "peer")
+    assert "`--weights DIR|ID`" in refusal(attnc.bench, peer, text=text, **QUICK)
+    [ours] = attnc.bench(own, text=text, **QUICK).measurements
+    [theirs] = attnc.bench(peer, text=text, weights=tiny("llama").folder, **QUICK).measurements
+    assert ours.accuracy == theirs.accuracy and 0 < ours.accuracy.divergence < 0.01
+
+
+def test_a_wrong_model_is_scored_and_never_marked(text):
+    wrong = built("mistral", ("window(8)", "window(4)"))
+    result = attnc.bench(built("mistral"), wrong, text=text, **QUICK)
+    assert [row.unbeaten for row in result.measurements] == [True, False]
+    assert result.measurements[1].accuracy.divergence > 0.1 and "disagree" in result.notes[0]
+
+
+def test_large_models_are_loaded_in_turn(text, monkeypatch):
+    alive, most, start = weakref.WeakSet(), [], GenaiSession.__init__
+
+    def counted(session, *arguments, **named):
+        alive.add(session)
+        most.append(len(alive))
+        start(session, *arguments, **named)
+
+    monkeypatch.setattr(GenaiSession, "__init__", counted)
+    monkeypatch.setattr("attnc.commands.bench._SMALL_ENOUGH_TOGETHER", 1000)
+    models, told = (built("llama"), built("llama", quant="int8")), []
+    result = attnc.bench(*models, text=text, progress=told.append, **QUICK | {"lengths": [9, 20]})
+    assert most == [1, 1] and len(result.measurements) == 4
+    assert any("scoring mine.txt" in each.message for each in told)
+
+
+def test_the_baseline_of_a_model_with_images_has_the_builders_kernels():
+    def kernels(forms, notes):
+        plan = entrants.planned(SPECS / "gemma4.kv", forms, [], False, {"target": "cuda"}, notes)
+        return {k["kernel"] for g in as_data(plan["gqa"])["groups"] for k in g["kernels"].values()}
+
+    assert "unfused" in kernels(["gqa"], []) - kernels([], notes := [])
+    assert "text alone" in notes[0] and not any("flatters" in note for note in notes)
+    raced = attnc.bench(tiny("gemma4").spec, capacity=64, **QUICK)  # so its logits agree
+    assert raced.measurements[0].model == "gqa"
+
+
+def test_what_beats_a_row():
+    def row(size, decode, divergence):
+        accuracy = Accuracy("mine.txt", 100, divergence, 0.9, 12, 11)
+        return Measurement("", 8, Timing.of([1]), Timing.of([decode]), None, None, size, accuracy)
+
+    usual = row(100, 1, 0.1)
+    assert row(80, 1.01, 0.1).beats(usual) and row(100, 1, 0.05).beats(usual)
+    assert not any(other.beats(usual) for other in (usual, row(50, 0.5, 0.11), row(100, 0.99, 0.1)))
+    assert not row(100, 1, 1e-9).beats(row(100, 1, 1e-7))
+
+
+def test_the_table_with_accuracy(snapshot):
+    times = Timing.of([0.2]), Timing.of([0.02])
+    rows = (
+        Measurement(name, 512, *times, 9 << 20, 1 << 20, size, Accuracy("mine.txt", *own), best)
+        for name, size, own, best in [
+            ("int4", 4 << 20, (1024, 0.11, 0.85, 21.5, 20.0), True),
+            ("old-folder", 5 << 20, (1024, 0.3, 0.75, 26.25, 20.0), False),
+        ]
+    )
+    snapshot(attnc.Benchmark({"threads": 1}, tuple(rows), ()))

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
-import mmap
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from attnc import manifest
 from attnc.diagnostics import AttncError
-from attnc.options import DType, Quant
-from attnc.runtime.genai_session import GenaiSession
+from attnc.runtime.foreign import read_foreign
+from attnc.runtime.genai_session import GenaiSession, read_config
 from attnc.runtime.libraries import reporting
 from attnc.runtime.session import Array
+from attnc.verification.scenarios import Described, Subject, subject_of
 
-_QUANTISED_OPERATORS = (b"MatMulNBits", b"DequantizeLinear", b"MatMulInteger")
+_MODEL_FILES = (".onnx", ".data", ".onnx_data")
 
 
-def precision(session: GenaiSession) -> tuple[DType, Quant]:
-    """Call it after a step. A peer's quantised graph is taken for int4, the looser of the two."""
-    if session.contract:
-        return session.contract["dtype"], session.contract["quant"]
-    graph = session.folder / session.config["model"]["decoder"].get("filename", "model.onnx")
-    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        quantised = any(data.find(name) >= 0 for name in _QUANTISED_OPERATORS)
-    cache = _cache(session, "key", 0)
-    dtype: DType = "bf16" if cache is None else "f32" if cache.dtype == np.float32 else "f16"
-    return dtype, "int4" if quantised else "none"
+@dataclass(frozen=True)
+class Entrant:
+    """`size` is the bytes of the graphs and their data files."""
+
+    folder: Path
+    contract: manifest.Contract
+    subject: Subject
+    size: int
+
+
+def entrant(folder: Path) -> Entrant:
+    read_config(folder)
+    if (folder / manifest.FILE).exists():
+        own = manifest.read(folder)
+        described = Described(contract=own["contract"], tokens=own["tokens"])
+        files = [folder / name for name in own["files"]]
+    else:
+        foreign = read_foreign(folder)
+        described = Described(contract=foreign.contract, tokens=foreign.tokens)
+        files = [*folder.iterdir()]
+    size = sum(f.stat().st_size for f in files if f.suffix in _MODEL_FILES and f.is_file())
+    return Entrant(folder, described["contract"], subject_of(described), size)
 
 
 def cache_bytes(session: GenaiSession) -> int | None:

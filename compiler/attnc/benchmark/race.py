@@ -3,57 +3,65 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from attnc.benchmark.folders import precision
+from attnc.benchmark.folders import Entrant
 from attnc.diagnostics import error
 from attnc.options import DTYPES
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.session import Array
 from attnc.verification.comparison import Comparison
 from attnc.verification.prose import prose
-from attnc.verification.tolerances import measured, tolerance
+from attnc.verification.scenarios import Subject
+from attnc.verification.tolerances import MEAN_DIVERGENCE, measured, quant_of, tolerance
 
 # Timed decode steps that one model runs in a row, after an untimed one refills the CPU's caches.
 _BURST = 8
-_FINEST_FIRST = ("none", "int8", "int4", "int4_small")
 
 
 @dataclass
 class Laps:
-    """Seconds for each prefill and decode step, and the first row's logits in the last run."""
+    """Seconds for each prefill and decode step, and from the last run the first row's logits and
+    the caches' bytes."""
 
     prefill: list[float] = field(default_factory=list)
     decode: list[float] = field(default_factory=list)
     logits: list[Array] = field(default_factory=list)
+    cache: int | None = None
 
 
 def decode_steps(timed: int) -> int:
     return timed + -(-timed // _BURST)
 
 
-def token_rows(sessions: Sequence[GenaiSession], batch: int, length: int) -> Array:
-    """[batch, length] of prose, or of random ids, without any model's special tokens."""
-    sizes = {session.config["model"]["vocab_size"] for session in sessions}
-    if len(sizes) > 1:
+def common_subject(entrants: Sequence[Entrant], room: int) -> Subject:
+    """What a text must be for every model to take it."""
+    subjects = [entrant.subject for entrant in entrants]
+    if len(sizes := {subject.vocab for subject in subjects}) > 1:
         raise error(
             f"the models' vocabularies differ: {', '.join(map(str, sorted(sizes)))} tokens",
             hint="race builds of one checkpoint",
         )
-    [vocab] = sizes
-    pool = np.array(next(filter(None, map(prose, sessions)), ()), np.int64)
+    reserved = frozenset().union(*(subject.reserved for subject in subjects))
+    usable = (s.bos for s in subjects if s.bos in range(s.vocab) and s.bos not in reserved)
+    prefix = max(subject.prefix for subject in subjects)
+    return Subject(sizes.pop(), room, reserved=reserved, bos=next(usable, None), prefix=prefix)
+
+
+def token_rows(folders: Iterable[Path], subject: Subject, batch: int, length: int) -> Array:
+    """[batch, length] of prose, or of random ids, without any model's special tokens."""
+    pool = np.array(next(filter(None, map(prose, folders)), ()), np.int64)
     if not pool.size:
-        pool = np.random.default_rng(0).integers(vocab, size=4096)
-    reserved = [token for session in sessions for token in session.special_tokens]
-    pool = pool[~np.isin(pool, reserved) & (pool < vocab)]
+        pool = np.random.default_rng(0).integers(subject.vocab, size=4096)
+    pool = pool[~np.isin(pool, [*subject.reserved]) & (pool < subject.vocab)]
     starts = np.arange(batch)[:, None] * (len(pool) // batch)
     rows = pool.take(starts + np.arange(length), mode="wrap")
-    bos = sessions[0].config["model"].get("bos_token_id")
-    if isinstance(bos, int) and bos not in reserved and 0 <= bos < vocab:
-        rows[:, 0] = bos
+    if subject.bos is not None:
+        rows[:, 0] = subject.bos
     return np.asarray(rows)
 
 
@@ -81,28 +89,28 @@ def run_once(
             laps[name].decode += seconds[1:]
 
 
-def require_agreement(
-    sessions: Mapping[str, GenaiSession], laps: Mapping[str, Laps], length: int
-) -> None:
-    """Each model must give the logits of the most precise one, as nearly as its own type allows."""
-    kinds = {name: precision(session) for name, session in sessions.items()}
-    coarseness = {
-        name: (_FINEST_FIRST.index(quant), DTYPES.index(dtype))
-        for name, (dtype, quant) in kinds.items()
-    }
-    best = min(sessions, key=coarseness.__getitem__)
-    for name, (dtype, quant) in kinds.items():
+def disagreements(
+    entrants: Mapping[str, Entrant], laps: Mapping[str, Laps], length: int
+) -> Iterator[tuple[str, str, str]]:
+    """Each model that lacks the most precise one's logits, by more than its own type allows: its
+    name, what is wrong, and the figures."""
+
+    def coarseness(name: str) -> tuple[float, int]:
+        contract = entrants[name].contract
+        quant = quant_of(contract)
+        return 0 if quant == "none" else MEAN_DIVERGENCE[quant], DTYPES.index(contract["dtype"])
+
+    best = min(laps, key=coarseness)
+    for name in laps:
+        dtype, quant = entrants[name].contract["dtype"], quant_of(entrants[name].contract)
         comparison = Comparison(np.array(laps[name].logits), np.array(laps[best].logits))
         # Two inexact models each have their own error.
-        allowed = tolerance(comparison, dtype, quant) * (1 if coarseness[best] == (0, 0) else 2)
+        allowed = tolerance(comparison, dtype, quant) * (1 if coarseness(best) == (0, 0) else 2)
         found = measured(comparison, quant)
         if not found <= allowed:
             measure = "largest logit difference" if quant == "none" else "mean KL divergence"
-            raise error(
-                f"`{name}` and `{best}` disagree at {length} tokens, so no times are reported",
-                notes=[f"the {measure} is {found:.2g}, and {allowed:.2g} is allowed"],
-                hint="race builds of one checkpoint; `attnc verify` shows which is wrong",
-            )
+            figures = f"the {measure} is {found:.2g}, and {allowed:.2g} is allowed"
+            yield name, f"`{name}` and `{best}` disagree at {length} tokens", figures
 
 
 def _timed(session: GenaiSession, columns: Array, laps: Laps) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,6 +11,10 @@ import numpy as np
 
 from attnc.runtime.profiling.gpu_report import GpuReport
 from attnc.tables import table
+from attnc.verification.accuracy import Accuracy
+
+_NOISE, _CLEAR_GAIN = 0.02, 0.05
+_EXACT = 1e-4  # a smaller divergence is no better
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Timing:
 class Measurement:
     """One model at one length. `decode` is for one step of the whole batch.
 
-    `peak_memory` and `cache` are bytes, or None if not measured.
+    `peak_memory`, `cache` and `size` are bytes, or None if not measured. If a text was scored,
+    `unbeaten` says that no other model at this length is as good in every way and better in one.
     """
 
     model: str
@@ -40,6 +46,18 @@ class Measurement:
     decode: Timing
     peak_memory: int | None
     cache: int | None
+    size: int | None = None
+    accuracy: Accuracy | None = None
+    unbeaten: bool | None = None
+
+    def beats(self, other: Measurement) -> bool:
+        """Differences within the noise count neither way."""
+        ratios = [a / b for a, b in zip(self._costs(), other._costs(), strict=True) if a and b]
+        return max(ratios) <= 1 + _NOISE and math.prod(ratios) < 1 - _CLEAR_GAIN
+
+    def _costs(self) -> tuple[float | None, ...]:
+        divergence = max(self.accuracy.divergence, _EXACT) if self.accuracy else None
+        return self.size, self.peak_memory, self.prefill.median, self.decode.median, divergence
 
 
 @dataclass(frozen=True)
@@ -53,39 +71,39 @@ class Benchmark:
 
     def as_data(self) -> dict[str, Any]:
         """What `--json` prints."""
-        measurements = [asdict(measurement) for measurement in self.measurements]
+        measurements = [
+            asdict(m) | {"accuracy": m.accuracy and m.accuracy.as_data()} for m in self.measurements
+        ]
         data = {"settings": self.settings, "measurements": measurements, "notes": [*self.notes]}
         return data | {"gpu": self.gpu and asdict(self.gpu)}
 
     def __str__(self) -> str:
-        rows = [
-            [
-                "model",
-                "tokens",
-                "prefill ms",
-                "ratio",
-                "decode ms",
-                "ratio",
-                "peak MiB",
-                "cache MiB",
+        sizes = ["size MiB", "peak MiB", "cache MiB"]
+        rows = [["model", "tokens", *sizes, "prefill ms", "ratio", "decode ms", "ratio"]]
+        keys = ["Times are medians, with half the interquartile range as a share of each."]
+        if scored := self.measurements[0].accuracy:
+            rows[0] += ["KL", "top-1", "perplexity", ""]
+            keys += [
+                f"Accuracy is against the checkpoint, on {scored.positions:,} tokens of "
+                f"{scored.text}, where its perplexity is {scored.reference_perplexity:.2f}.",
+                "* Nothing beats this row: no other is as good in size, peak, both times and KL.",
             ]
-        ]
         for m in self.measurements:
             first = next(other for other in self.measurements if other.length == m.length)
-            rows.append(
-                [
-                    m.model,
-                    str(m.length),
-                    *_time_and_ratio(m.prefill, first.prefill),
-                    *_time_and_ratio(m.decode, first.decode),
-                    _mebibytes(m.peak_memory),
-                    _mebibytes(m.cache),
+            row = [m.model, str(m.length), *map(_mebibytes, (m.size, m.peak_memory, m.cache))]
+            row += _time_and_ratio(m.prefill, first.prefill)
+            row += _time_and_ratio(m.decode, first.decode)
+            if own := m.accuracy:
+                row += [
+                    f"{abs(own.divergence):.4f}",
+                    f"{own.agreement:.1%}",
+                    f"{own.perplexity:.2f}",
                 ]
-            )
+                row.append("*" if m.unbeaten else "")
+            rows.append(row)
         settings = ", ".join(f"{name} {value}" for name, value in self.settings.items())
-        key = "Times are medians, with half the interquartile range as a share of each."
         report = ["", str(self.gpu)] if self.gpu else []
-        return "\n".join([table(rows), "", key, settings, *self.notes, *report])
+        return "\n".join([table(rows), "", *keys, settings, *self.notes, *report])
 
 
 def _time_and_ratio(timing: Timing, baseline: Timing) -> tuple[str, str]:

@@ -37,6 +37,12 @@ def verify(
         float | None,
         typer.Option(metavar="X", help="Your own bound on the error, or on the KL if quantised."),
     ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Measure the accuracy on this text.")
+    ] = None,
+    record: Annotated[
+        bool, typer.Option("--record/--no-record", help="Put the accuracy in a folder's card.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run the model in the real runtime and compare its logits with a reference.
@@ -52,6 +58,8 @@ def verify(
         reference=reference,
         image_rule=image_rule,
         tolerance=tolerance,
+        text=text,
+        record=record,
         progress=show_progress,
         **options,
     )

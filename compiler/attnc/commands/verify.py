@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from attnc.commands.adapters import Adapters, adapters_in, adapters_of
 from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quiet, refuse_overrides
 from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
+from attnc.commands.evidence import Evidence, gather, text_for
 from attnc.commands.gpu_report import gpu_report
 from attnc.commands.origins import checkpoint_of, model_of
 from attnc.commands.specs import load_spec
@@ -32,8 +32,11 @@ from attnc.prompts.pipeline import FILE as TOKENIZER
 from attnc.runtime.driver import require_weights
 from attnc.runtime.foreign import Foreign, read_foreign
 from attnc.runtime.libraries import genai, is_available, onnxruntime
+from attnc.scratch import scratch_folder
+from attnc.textfiles import read_text
 from attnc.verification import transformers_model
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
+from attnc.verification.judging import References
 from attnc.verification.locating import Transparent
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.prompt_ids import SCENARIO, Prompt, prompts_of
@@ -74,6 +77,8 @@ def verify(
     reference: str | None = None,
     image_rule: str | None = None,
     tolerance: float | None = None,
+    text: StrPath | None = None,
+    record: bool = True,
     progress: Progress = quiet,
     **options: Unpack[Options],
 ) -> Verification:
@@ -87,6 +92,9 @@ def verify(
     random model of the spec's structure against NumPy. `tolerance` replaces the bound on the logit
     error, or for quantised weights or an int8 cache on the mean KL divergence.
 
+    The result's `accuracy` is measured on the file `text`, or for a quantised build by default on
+    built-in prose. With `record`, a folder that passes gets the figures in its model card.
+
     A wrong model gives a result whose `passed` is false. `AttncError` means no verdict.
     """
     check_names(options)
@@ -97,10 +105,14 @@ def verify(
             "`--shrink` uses random weights and NumPy",
             hint="leave out `--weights`, adapters, `--reference` and `--image-rule`, or `--shrink`",
         )
+    if text is not None:
+        if shrink:
+            raise error("`--shrink` uses random weights, which have no accuracy on `--text`")
+        read_text(text)  # a mistyped name is told at once
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise error(f"a tolerance of {tolerance} is not a finite number of 0 or more")
     onnxruntime()
-    with tempfile.TemporaryDirectory(prefix="attnc-verify-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         provider = None
         if is_folder(model):
             build = _existing(Path(model), spec, shrink, options)
@@ -108,7 +120,7 @@ def verify(
         elif spec is not None:
             raise error(f"`--spec` names the spec of a model folder, and {model} is not a folder")
         else:
-            build = _compiled(Path(model), shrink, options, Path(scratch), progress)
+            build = _compiled(Path(model), shrink, options, scratch, progress)
         described = build.described()
         asked = "numpy" if shrink else kind
         kind, judge, settings, notes = _reference(build, asked, rule)
@@ -118,6 +130,8 @@ def verify(
             settings = replace(
                 settings, prompts=_prompts(small, kind, notes), foreign=build.foreign
             )
+            if not shrink:
+                settings = replace(settings, text=text_for(text, small, described, settings))
         quantised = quant_of(described["contract"]) != "none"
         if shrink:
             settings = replace(settings, tolerance=DIVERGENCE_ON_GRID if quantised else None)
@@ -126,19 +140,41 @@ def verify(
             settings = replace(settings, tolerance=tolerance)
         if isinstance(judge, transformers_model.TransformersModel) and _has_images(described):
             notes.append(f"Its images follow `--image-rule {judge.rule.replace('_', '-')}`.")
+        evidence = None
+        if build.model and not build.foreign:
+            evidence = gather(build.folder, build.checkpoint, build.model)
+        elif quantised:
+            notes.append(
+                "The folder has no spec, so its rounding may hide a small fault or a fine-tune."
+            )
+        references = evidence.references(judge, notes) if evidence else References(judge)
         found = run_scenarios(
-            build.folder, described, judge, settings, provider, lambda text: progress(note(text))
+            build.folder, described, references, settings, provider, lambda s: progress(note(s))
         )
-        del judge  # it holds the weights
+        quantised = references.measure(described["contract"]) != "none"
+        del judge, references  # they hold the weights
         for name in build.adapters.switchable:
-            found = _also_with(found, build, replace(settings, adapter=name), asked, progress)
+            with_it = replace(settings, adapter=name, text=None)
+            found = _also_with(found, build, evidence, with_it, asked, progress)
+        other = evidence.faults(notes) if evidence else []
         gpu = gpu_report({Path(model).name: build.folder}, found.provider, progress)
     notes += found.notes
-    return Verification(kind, quantised, found.outcomes, tuple(notes), found.departure, gpu)
+    outcomes = (*found.outcomes, *other)
+    result = Verification(
+        kind, quantised, outcomes, (*notes,), found.departure, gpu, found.accuracy
+    )
+    if record and evidence and result.passed and is_folder(model) and spec is None:
+        return evidence.recorded(result, found.provider, own_text=text is not None)
+    return result
 
 
 def _also_with(
-    found: Findings, build: _Build, settings: Settings, asked: _Kind | None, progress: Progress
+    found: Findings,
+    build: _Build,
+    evidence: Evidence | None,
+    settings: Settings,
+    asked: _Kind | None,
+    progress: Progress,
 ) -> Findings:
     """Adds the scenarios with a switchable adapter active."""
     name = settings.adapter
@@ -151,7 +187,7 @@ def _also_with(
     more = run_scenarios(
         build.folder,
         build.described(),
-        judge,
+        evidence.with_adapter(judge, model) if evidence and model else References(judge),
         replace(settings, prompts=()),
         found.provider,
         lambda text: progress(note(f"{text}, with {name}")),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -36,22 +36,30 @@ class Comparison:
     want: Array
 
     @property
+    def errors(self) -> Array:
+        """The largest difference in any logit, at each position. A NaN counts as infinite."""
+        largest = np.array([np.abs(got - want).max() for got, want in self._rows()])
+        return np.where(np.isnan(largest), np.inf, largest)
+
+    @property
     def error(self) -> float:
-        """The largest difference in any logit. A NaN counts as infinite."""
-        largest = float(np.abs(self.got - self.want).max())
-        return np.inf if np.isnan(largest) else largest
+        return float(self.errors.max())
 
     @property
     def divergence(self) -> float:
         """The mean Kullback-Leibler divergence from the reference, in nats."""
-        got, want = _log_softmax(self.got), _log_softmax(self.want)
-        mean = float((np.exp(want) * (want - got)).sum(axis=-1).mean())
+        rows = (map(log_softmax, pair) for pair in self._rows())
+        mean = float(np.mean([np.exp(want) @ (want - got) for got, want in rows]))
         return np.inf if np.isnan(mean) else mean
 
     @property
     def agreement(self) -> float:
         """The share of positions where both rank the same token first."""
         return float((self.got.argmax(axis=-1) == self.want.argmax(axis=-1)).mean())
+
+    def _rows(self) -> Iterator[tuple[Array, Array]]:
+        """One at a time, since a text's logits can take a gigabyte."""
+        return zip(self.got, self.want, strict=True)
 
 
 def play(session: Session, scenario: Scenario, *, all_logits: bool = False) -> list[Trace]:
@@ -103,6 +111,6 @@ def compare(played: dict[str, list[Trace]], reference: Reference) -> dict[str, C
     }
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))

@@ -21,14 +21,12 @@ from attnc.runtime.binding import from_words
 from attnc.runtime.media import marker_tokens
 from attnc.runtime.session import Array, MediaInputs
 from attnc.runtime.tapped import TappedDriver
-from attnc.verification.comparison import Reference, compare, play
+from attnc.verification.comparison import Reference, Trace, compare, play
 from attnc.verification.inside import EMBEDDING, Inside, projection
 from attnc.verification.results import Departure, Outcome
 from attnc.verification.scenarios import Scenario, Step
-from attnc.verification.tolerances import measured, quant_of
+from attnc.verification.tolerances import NOISE, measured, quant_of
 
-# The relative error that rounding alone can give a layer's output.
-_NOISE = {"f32": 3e-5, "f16": 0.015, "bf16": 0.1, "int8": 0.1, "int4": 0.4}
 # A fault's error grows in later layers, but seldom by more than this.
 _GROWTH = 100
 
@@ -91,19 +89,47 @@ def locate(
             cause = "genai_config.json, or a release of genai that the folder is not for"
             return Departure(scenario.name, None, "genai", None, cause)
 
-    noise = max(_NOISE[contract["dtype"]], _NOISE.get(quant_of(contract), 0))
+    noise = max(NOISE[contract["dtype"]], NOISE.get(quant_of(contract), 0))
     suspects = [_suspect(row, reference.inside(row.ids, row.media), noise) for row in rows]
-    if found := [suspect for suspect in suspects if suspect]:
-        where = min(found, key=lambda s: (s.layer, not s.exact, not s.row.step_starts, s.position))
-        layer, position, part = where.layer, where.position, where.state or "output"
-        cause = _cause(where, contract, edges, batched=len(first.rows) > 1)
-        if layer == EMBEDDING:
-            return Departure(scenario.name, None, "embedding", position, cause)
-        return Departure(scenario.name, layer, part, position, cause)
-    cause = "the final norm, the head, or a scale or cap on the logits"
-    if quant_of(contract) != "none":
-        cause += ", or the quantisation itself"
-    return Departure(scenario.name, None, "logits", None, cause)
+    departure = _departure(scenario.name, suspects, contract, edges, batched=len(first.rows) > 1)
+    if departure.part == "logits" and quant_of(contract) != "none":
+        return replace(departure, cause=f"{departure.cause}, or the quantisation itself")
+    return departure
+
+
+def locate_in_spec(
+    trace: Trace, spec: Transparent, reference: Transparent, contract: Contract, edges: set[int]
+) -> Departure:
+    """The same for the spec's own evaluation, in which no rounding blurs the answer."""
+    own = spec.inside(trace.ids, trace.media)
+    taps = {str(layer): dict(enumerate(rows)) for layer, rows in own.outputs.items()}
+    caches = {
+        names.past(layer, part): last[:, None]
+        for layer, both in own.last_key_and_value.items()
+        for part, last in zip(names.PARTS, both, strict=True)
+    }
+    if not taps:
+        raise error("the spec's names do not number its layers")
+    row = _Row(trace.ids, trace.media, [], taps, caches)
+    suspect = _suspect(row, reference.inside(trace.ids, trace.media), NOISE["f32"])
+    return _departure("spec", [suspect], contract, edges, batched=False)
+
+
+def _departure(
+    name: str,
+    suspects: Sequence[_Suspect | None],
+    contract: Contract,
+    edges: set[int],
+    batched: bool,
+) -> Departure:
+    if not (found := [suspect for suspect in suspects if suspect]):
+        cause = "the final norm, the head, or a scale or cap on the logits"
+        return Departure(name, None, "logits", None, cause)
+    where = min(found, key=lambda s: (s.layer, not s.exact, not s.row.step_starts, s.position))
+    cause = _cause(where, contract, edges, batched)
+    if where.layer == EMBEDDING:
+        return Departure(name, None, "embedding", where.position, cause)
+    return Departure(name, where.layer, where.state or "output", where.position, cause)
 
 
 def _stepwise(ids: tuple[int, ...], contract: Contract, windows: set[int]) -> Scenario:

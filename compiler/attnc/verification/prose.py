@@ -5,16 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from attnc.diagnostics import AttncError
-from attnc.runtime.chat.text import tokenizer_of
-from attnc.runtime.genai_session import GenaiSession
-from attnc.runtime.libraries import reporting
+from attnc.prompts.encoder import Encoder
+
+PROSE = Path(__file__).with_suffix(".txt")
 
 
-def prose(session: GenaiSession) -> tuple[int, ...]:
-    """Empty if the folder has no tokenizer that genai can use."""
-    text = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
+def prose(folder: Path) -> tuple[int, ...]:
+    """Empty if the folder has no tokenizer that can be read."""
     try:
-        with reporting("the tokenizer failed"):
-            return tuple(tokenizer_of(session).encode(text).tolist())
+        return tuple(Encoder(folder).ids(PROSE.read_text(encoding="utf-8")))
     except AttncError:
         return ()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from attnc.diagnostics import AttncError
 from attnc.runtime.profiling.gpu_report import GpuReport
 from attnc.tables import table
+from attnc.verification.accuracy import Accuracy
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Departure:
 class Verification:
     """The result of `attnc.verify`. `str()` gives the table.
 
-    `departure` is set if some logits are wrong, and `gpu` if the model ran on one.
+    `departure` is set if some logits are wrong, and `gpu` if the model ran on one. `accuracy` is
+    set for a quantised build, and for any that was given a text.
     """
 
     reference: Literal["transformers", "numpy"]
@@ -73,6 +75,7 @@ class Verification:
     notes: tuple[str, ...]
     departure: Departure | None = None
     gpu: GpuReport | None = None
+    accuracy: Accuracy | None = None
 
     @property
     def passed(self) -> bool:
@@ -84,7 +87,8 @@ class Verification:
             asdict(o) | {"error": o.error if math.isfinite(o.error) else None, "passed": o.passed}
             for o in self.outcomes
         ]
-        return asdict(self) | {"outcomes": outcomes, "notes": [*self.notes], "passed": self.passed}
+        plain = {"notes": [*self.notes], "accuracy": self.accuracy and self.accuracy.as_data()}
+        return asdict(self) | {"outcomes": outcomes, **plain, "passed": self.passed}
 
     def __str__(self) -> str:
         measure = ["mean KL", "tolerance", "top-1"] if self.quantised else ["error", "tolerance"]
@@ -95,7 +99,7 @@ class Verification:
             rows.append([o.scenario, o.runtime, str(o.positions), *figures, verdict])
         failed, count = sum(not o.passed for o in self.outcomes), len(self.outcomes)
         total = f"{failed} of {count} scenarios failed." if failed else f"All {count} passed."
-        found = [str(self.departure)] if self.departure else []
+        found = map(str, filter(None, [self.accuracy, self.departure]))
         report = ["", str(self.gpu)] if self.gpu else []
         return "\n".join([table(rows), "", *self.notes, *found, total, *report])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,15 +16,24 @@ from attnc.runtime.driver import Driver
 from attnc.runtime.foreign import Foreign
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.libraries import installed_release, is_available, reporting
-from attnc.runtime.session import Session, chosen_provider
-from attnc.verification.comparison import Reference, Trace, compare, play
+from attnc.runtime.session import Array, Session, chosen_provider
+from attnc.verification.accuracy import Accuracy, Text
+from attnc.verification.comparison import Comparison, Trace, play
 from attnc.verification.inspection import known_faults, pad_notes, window_sizes
-from attnc.verification.locating import Transparent, locate
+from attnc.verification.judging import (
+    NEAR_TIES,
+    References,
+    Runtime,
+    judged,
+    outcome_of,
+    spec_checked,
+)
+from attnc.verification.locating import locate, locate_in_spec
 from attnc.verification.prompt_ids import Prompt, compare_prompts
 from attnc.verification.prose import prose
 from attnc.verification.results import Departure, Outcome, refusal_note
 from attnc.verification.scenarios import Described, Scenario, Subject, scenarios, subject_of
-from attnc.verification.tolerances import measured, quant_of, tolerance
+from attnc.verification.tolerances import quant_of
 
 LONG_PROMPT = 600  # several query tiles, and far enough for slow rotations to matter
 _TOO_SMALL_FOR_THREADS = 32 << 20  # bytes of weights
@@ -39,6 +48,7 @@ class Findings:
     notes: list[str]
     departure: Departure | None
     provider: str | None
+    accuracy: Accuracy | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,8 @@ class Settings:
     """Settings of a verification that do not come from the model's manifest.
 
     `windows`, `reserved` ids and `prompts` are the reference's. `tolerance` replaces the usual
-    ones. `foreign` describes another exporter's folder, which only genai can run.
+    ones. `foreign` describes another exporter's folder, which only genai can run. The build's
+    accuracy is measured on `text`.
     """
 
     windows: tuple[int, ...] = ()
@@ -56,12 +67,13 @@ class Settings:
     prompts: tuple[Prompt, ...] = ()
     foreign: Foreign | None = None
     adapter: str | None = None  # the switchable one that is active
+    text: Text | None = None
 
 
 def run_scenarios(
     folder: Path,
     described: Described,
-    reference: Transparent,
+    references: References,
     settings: Settings,
     provider: str | None,
     tell: Callable[[str], None],
@@ -69,7 +81,7 @@ def run_scenarios(
     contract = described["contract"]
     notes: list[str] = []
     provider = _provider(contract, provider, notes)
-    subject = _subject(described, settings)
+    subject = subject_for(described, settings)
     small = sum(file.stat().st_size for file in folder.glob("*.data")) < _TOO_SMALL_FOR_THREADS
     threads = 1 if small else None
     opening: dict[str, Any] = {
@@ -79,7 +91,16 @@ def run_scenarios(
     }
     played: dict[str, list[Trace]] = {}
 
-    def play_all(session: Session, chosen: Sequence[Scenario]) -> None:
+    text, scored = settings.text, dict[Runtime, Array | None]()
+
+    def play_all(session: Session, runtime: Runtime, chosen: Sequence[Scenario]) -> None:
+        if text and not scored:
+            tell(f"running: {text.name}")
+            try:
+                scored[runtime] = text.played(session)
+            except AttncError as refusal:
+                scored[runtime] = None
+                notes.append(refusal_note("text", refusal))
         for scenario in chosen:
             tell(f"running: {scenario.name}")
             try:
@@ -101,10 +122,10 @@ def run_scenarios(
             unloaded.append(Outcome("loading", "genai", 0, math.inf, 0.0, 0.0))
         else:
             if quant_of(contract) != "none":
-                subject = replace(subject, corpus=prose(session))
+                subject = replace(subject, corpus=prose(folder))
             in_genai = [scenario for scenario in scenarios(subject) if not scenario.needs_driver]
-            session.shorten(_room(in_genai, contract))
-            play_all(session, in_genai)
+            session.shorten(_room(in_genai, contract, text))
+            play_all(session, "genai", in_genai)
             prompted += compare_prompts(session, settings.prompts, notes)
             del session
     elif contract["io"] == "genai":
@@ -112,40 +133,56 @@ def run_scenarios(
     sent = {scenario.name for scenario in in_genai}
     every_scenario = in_genai if settings.foreign else scenarios(subject)
     if rest := [scenario for scenario in every_scenario if scenario.name not in sent]:
-        room = _room(rest, contract)
+        room = _room(rest, contract, text)
         try:
-            play_all(Driver(folder, max_length=room, **opening), rest)
+            play_all(Driver(folder, max_length=room, **opening), "driver", rest)
         except AttncError as refusal:
             notes.append(refusal_note("the driver", refusal))
 
     tell("running the reference")
-    names = {scenario.name: scenario.name in sent for scenario in every_scenario}
-    outcomes = _judged(names, played, reference, contract)
+    runtimes: dict[str, Runtime] = {
+        scenario.name: "genai" if scenario.name in sent else "driver" for scenario in every_scenario
+    }
+    outcomes, accuracy = [*judged(runtimes, played, references, contract)], None
+    for runtime, got in scored.items():
+        assert text
+        found = None if got is None else Comparison(got, text.expected(references.checkpoint))
+        outcomes.append(outcome_of("text", runtime, found, contract, quant_of(contract)))
+        accuracy = text.accuracy(found) if found else None
     if settings.tolerance is not None:
-        outcomes = tuple(replace(outcome, tolerance=settings.tolerance) for outcome in outcomes)
+        # With a row for near ties, it is a bound on that divergence and not on the errors.
+        bound = {NEAR_TIES, "text"} if any(o.scenario == NEAR_TIES for o in outcomes) else None
+        outcomes = [
+            o if bound and o.scenario not in bound else replace(o, tolerance=settings.tolerance)
+            for o in outcomes
+        ]
     wrong = {o.scenario: o for o in outcomes if o.positions and not o.passed}
-    departure = None
-    if wrong and not settings.foreign:
-        tell("looking for the first layer that departs")
-        shortest = min((s for s in every_scenario if s.name in wrong), key=_simplest_first)
-        options = {
-            **opening,
-            "max_length": _room([shortest], contract),
-        }
-        try:
+    of_spec = spec_checked(played, references, contract, tell)
+    departure, failed = None, [s for s in every_scenario if s.name in wrong]
+    try:
+        if of_spec and not of_spec[0].passed:
+            assert references.spec
+            wrong["spec"], edges = of_spec[0], {*settings.windows, *contract["windows"]}
+            both = references.spec, references.checkpoint
+            departure = locate_in_spec(of_spec[1], *both, contract, edges)
+        elif failed and not settings.foreign:
+            tell("looking for the first layer that departs")
+            shortest = min(failed, key=_simplest_first)
             departure = locate(
                 folder,
                 contract,
                 shortest,
                 wrong[shortest.name],
-                reference,
+                references.nearest,
                 settings.windows,
-                options,
+                {**opening, "max_length": _room([shortest], contract)},
             )
-        except AttncError as refusal:  # the verdict stands without it
-            notes.append(refusal_note("the search for the layer", refusal))
+    except AttncError as refusal:  # the verdict stands without it
+        notes.append(refusal_note("the search for the layer", refusal))
+    outcomes += of_spec[:1] if of_spec else ()
     inspected = _inspected(described, settings, provider, bool(wrong), notes)
-    return Findings((*unloaded, *outcomes, *prompted, *inspected), notes, departure, provider)
+    rows = (*unloaded, *outcomes, *prompted, *inspected)
+    return Findings(rows, notes, departure, provider, accuracy)
 
 
 def _inspected(
@@ -184,7 +221,7 @@ def _provider(contract: Contract, asked: str | None, notes: list[str]) -> str | 
     return HOST.provider
 
 
-def _subject(described: Described, settings: Settings) -> Subject:
+def subject_for(described: Described, settings: Settings) -> Subject:
     subject = subject_of(described)
     return replace(
         subject,
@@ -195,35 +232,8 @@ def _subject(described: Described, settings: Settings) -> Subject:
     )
 
 
-def _room(chosen: Sequence[Scenario], contract: Contract) -> int:
+def _room(chosen: Sequence[Scenario], contract: Contract, text: Text | None = None) -> int:
     """Enough for the longest scenario: the whole capacity can be far more than a laptop has."""
     longest = max(sum(max(map(len, step.rows)) for step in s.steps) for s in chosen)
+    longest = max(longest, text.room if text else 0)
     return min(longest + -longest % 64, contract["capacity"])
-
-
-def _judged(
-    in_genai: Mapping[str, bool],
-    played: dict[str, list[Trace]],
-    reference: Reference,
-    contract: Contract,
-) -> tuple[Outcome, ...]:
-    comparisons = compare(played, reference)
-    outcomes = []
-    for name in in_genai:
-        outcome = Outcome(name, "genai" if in_genai[name] else "driver", 0, math.inf, 0.0, 0.0)
-        if (found := comparisons.get(name)) is not None:
-            if found.got.shape != found.want.shape:
-                raise error(
-                    f"the model gives {found.got.shape[1]} logits for a token, "
-                    f"and the reference {found.want.shape[1]}",
-                    hint="check that the folder was compiled from this checkpoint",
-                )
-            outcome = replace(
-                outcome,
-                positions=len(found.got),
-                error=measured(found, quant_of(contract)),
-                tolerance=tolerance(found, contract["dtype"], quant_of(contract)),
-                agreement=found.agreement,
-            )
-        outcomes.append(outcome)
-    return tuple(outcomes)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -15,16 +14,15 @@ from attnc.checkpoints.formats import mxfp4
 from attnc.diagnostics import error
 from attnc.ir import masks
 from attnc.ir import program as ops
-from attnc.ir.attention import Layer
 from attnc.ir.experts import Experts, Stack
 from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Checkpoint, Encoder, Model
 from attnc.ir.patches import AttendPatches
-from attnc.ir.program import Program, Tensor, Weight
+from attnc.ir.program import Tensor, Weight
 from attnc.ir.recurrent import Convolve, Recur
+from attnc.ir.remasking import with_runs
 from attnc.runtime.session import Array
 
-_Node = TypeVar("_Node", bound=masks.Expression)
 _MOST_WEIGHTS = 100_000_000
 _LOGIT_SPREAD = 2.0
 _SCORE_SPREAD = 1.0
@@ -66,12 +64,8 @@ def _with_small_ids(model: Model) -> Model:
     special = sorted({*in_blocks, *of_media, *model.refused, *model.stop_tokens})
     small = {token: 1 + index % (model.vocab - 1) for index, token in enumerate(special)}
 
-    groups = {
-        g: replace(g, mask=_renumbered(g.mask, small), bias=g.bias and _renumbered(g.bias, small))
-        for g in model.groups
-    }
-    attending = {old.index: replace(old, group=groups[old.group]) for old in model.attending}
-    layers = tuple(attending.get(layer.index, layer) for layer in model.layers)
+    def renumbered(runs: masks.Runs) -> masks.Predicate:
+        return masks.SameBlock(masks.Runs(tuple(small[token] for token in runs.tokens)))
 
     def moved(encoder: Encoder) -> Encoder:
         marker = tuple(small[token] for token in encoder.marker)
@@ -83,29 +77,9 @@ def _with_small_ids(model: Model) -> Model:
         audio=model.media.audio and moved(model.media.audio),
     )
     stop_tokens = tuple(small[token] for token in model.stop_tokens)
-    decoder = _with_layers(model.decoder, attending)
     refused = tuple(small[token] for token in model.refused)
     tokens = replace(model, stop_tokens=stop_tokens, pad_token=None, refused=refused)
-    return replace(tokens, layers=layers, decoder=decoder, media=media)
-
-
-def _renumbered(node: _Node, small: Mapping[int, int]) -> _Node:
-    if isinstance(node, masks.SameBlock) and isinstance(node.blocks, masks.Runs):
-        runs = masks.Runs(tuple(small[token] for token in node.blocks.tokens))
-        return cast(_Node, masks.SameBlock(runs))
-    parts = {k: v for k, v in vars(node).items() if isinstance(v, masks.Expression)}
-    changes: dict[str, Any] = {name: _renumbered(part, small) for name, part in parts.items()}
-    return replace(node, **changes)
-
-
-def _with_layers(program: Program, layers: Mapping[int, Layer]) -> Program:
-    copies: dict[Tensor, Tensor] = {}
-    for tensor in program.tensors:
-        op = tensor.op
-        if isinstance(op, ops.Attend):
-            op = replace(op, layer=layers[op.layer.index])
-        copies[tensor] = replace(tensor, op=op, inputs=tuple(copies[x] for x in tensor.inputs))
-    return Program(tuple(copies.values()))
+    return replace(with_runs(tokens, renumbered), media=media)
 
 
 def _distributions(model: Model) -> dict[Weight, tuple[float, float]]:

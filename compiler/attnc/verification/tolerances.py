@@ -12,8 +12,12 @@ from attnc.verification.comparison import Comparison
 # tolerance does too.
 _LARGEST_ERROR: dict[DType, float] = {"f32": 1e-3, "f16": 0.15, "bf16": 1.2}
 _USUAL_LOGIT = 20.0
-_MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5, "int4_small": 0.5}
+MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5, "int4_small": 0.5}
 DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quantisation
+
+
+# The relative error that rounding alone can give a layer's output.
+NOISE = {"f32": 3e-5, "f16": 0.015, "bf16": 0.1, "int8": 0.1, "int4": 0.4}
 
 
 def quant_of(contract: Contract) -> Quant:
@@ -21,9 +25,18 @@ def quant_of(contract: Contract) -> Quant:
 
     So are 16-bit experts: rounding can swap two whose scores are close, and move a token's logits.
     """
-    int8_cache = any(state["dtype"] == "int8" for state in contract["states"])
-    swaps = contract.get("experts") and contract["dtype"] != "f32"
-    return "int8" if (int8_cache or swaps) and contract["quant"] == "none" else contract["quant"]
+    inexact = _has_int8_cache(contract) or swaps_experts(contract)
+    return "int8" if inexact and contract["quant"] == "none" else contract["quant"]
+
+
+def swaps_experts(contract: Contract) -> bool:
+    """Whether that is all that keeps the build from being judged by its largest error."""
+    exact = contract["quant"] == "none" and not _has_int8_cache(contract)
+    return exact and bool(contract.get("experts")) and contract["dtype"] != "f32"
+
+
+def _has_int8_cache(contract: Contract) -> bool:
+    return any(state["dtype"] == "int8" for state in contract["states"])
 
 
 def measured(comparison: Comparison, quant: Quant) -> float:
@@ -33,6 +46,6 @@ def measured(comparison: Comparison, quant: Quant) -> float:
 
 def tolerance(comparison: Comparison, dtype: DType, quant: Quant) -> float:
     if quant != "none":
-        return _MEAN_DIVERGENCE[quant]
+        return MEAN_DIVERGENCE[quant]
     largest = float(np.abs(comparison.want[np.isfinite(comparison.want)]).max(initial=0))
     return _LARGEST_ERROR[dtype] * max(1.0, largest / _USUAL_LOGIT)
