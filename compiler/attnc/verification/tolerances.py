@@ -12,7 +12,12 @@ from attnc.verification.comparison import Comparison
 # tolerance does too.
 _LARGEST_ERROR: dict[DType, float] = {"f32": 1e-3, "f16": 0.15, "bf16": 1.2}
 _USUAL_LOGIT = 20.0
-MEAN_DIVERGENCE: dict[Quant, float] = {"int8": 0.05, "int4": 0.5, "int4_small": 0.5}
+MEAN_DIVERGENCE: dict[Quant, float] = {
+    "int8": 0.05,
+    "int8_fast": 0.05,
+    "int4": 0.5,
+    "int4_small": 0.5,
+}
 DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quantisation
 
 
