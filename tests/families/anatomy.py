@@ -11,7 +11,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 import attnc
 from attnc.frontend.load import load
-from attnc.ir.program import Norm
+from attnc.ir.program import Norm, weights_of
 from attnc.verification.numpy_masks import visible
 
 _LONGEST_WINDOW = 4096
@@ -52,6 +52,16 @@ def assert_same(model, reference):
 
     norms = (t.op for t in model.decoder.tensors if isinstance(t.op, Norm))
     assert {norm.eps for norm in norms} == {decoder.config.rms_norm_eps}
+
+
+def assert_same_tower(model, folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        reference = transformers.AutoModelForImageTextToText.from_config(config)
+    parts = ("vision_tower.", "embed_vision.", "multi_modal_projector.", "visual.")
+    stored = {n: t for n, t in reference.state_dict().items() if n[6:].startswith(parts)}
+    wanted = weights_of(model.media.image.program.tensors)
+    assert {n: tuple(t.shape) for n, t in stored.items()} == {w.name: w.shape for w in wanted}
 
 
 def _same_tensors(model, reference):

@@ -1,11 +1,13 @@
 """`attnc init` and the ready specs, against the configs of the published models."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import attnc
 from attnc.frontend.load import load
+from attnc.ir.canonical import mathematics
 from attnc.resources import SPECS
 from tests.families import anatomy
 
@@ -23,7 +25,7 @@ READY_SPECS = {
     "gemma-2-2b": ["gemma2"],
     "gemma-3-1b-it": ["gemma3"],
     "gemma-3-270m": [],
-    "gemma-3-4b-it": [],
+    "gemma-3-4b-it": ["gemma3-4b"],
     "gemma-4-12B": ["gemma4", "gemma4-transformers"],
     "gemma-4-26B-A4B": ["gemma4-26b"],
     "gemma-4-31B-it": ["gemma4-31b"],
@@ -62,3 +64,24 @@ def test_both_spellings_give_one_spec(name, tmp_path):
     saved = anatomy.resaved(CONFIGS / name, tmp_path / "saved")
     assert lines(saved, "saved.kv") == lines(CONFIGS / name, "published.kv")
     assert not warnings
+
+
+TOWERS = {
+    "gemma-3-4b-it": "gemma3-4b",
+    "gemma-4-E2B-it": "gemma4-e2b",
+    "gemma-4-E4B-it": "gemma4-e4b",
+    "gemma-4-26B-A4B": "gemma4-26b",
+    "gemma-4-31B-it": "gemma4-31b",
+    "Qwen3-VL-2B-Instruct": "qwen3-vl",
+    "Qwen3-VL-30B-A3B-Instruct": "qwen3-vl-moe",
+    "Qwen3.5-0.8B": "qwen3.5",
+}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", TOWERS)
+def test_towers_have_the_tensors_of_transformers(name, tmp_path):
+    model = anatomy.model_from_init(CONFIGS / name, tmp_path / "published.kv")
+    anatomy.assert_same_tower(model, CONFIGS / name)
+    shipped = load(SPECS / f"{TOWERS[name]}.kv", {}).model
+    assert mathematics(replace(shipped, stop_tokens=model.stop_tokens)) == mathematics(model)

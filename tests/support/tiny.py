@@ -8,7 +8,9 @@ import atexit
 import copy
 import functools
 import importlib
+import json
 import pkgutil
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -40,8 +42,22 @@ class Tiny:
 
     @functools.cached_property
     def spec(self):
-        """The spec that `attnc init` writes, beside the folder."""
-        return attnc.init(self.folder, self.folder.with_name(f"{self.folder.name}.kv"))
+        """The spec that `attnc init` writes, beside the folder.
+
+        It leaves an image tower out and reads placeholders as text, as released specs do.
+        `tests.support.towers` has checkpoints for the towers.
+        """
+        spec = self.folder.with_name(f"{self.folder.name}.kv")
+        config = json.loads((self.folder / "config.json").read_text())
+        if "vision_config" not in config:
+            return attnc.init(self.folder, spec)
+        if config["model_type"] != "gemma4_unified":
+            del config["vision_config"]
+        (own := self.folder / "text_config.json").write_text(json.dumps(config))
+        text = attnc.init(own, spec).read_text()
+        own.unlink()
+        spec.write_text(re.sub(r"  placeholders = .*\n", "", text))
+        return spec
 
     @functools.cached_property
     def model(self):

@@ -19,7 +19,8 @@ from attnc.diagnostics import AttncError, Span, error
 from attnc.ir.model import Checkpoint
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = (*CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+_SMALL_FILES = (*CONFIGS, *PROCESSOR_CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
 _PAUSES = (0.5, 2.0)  # seconds before each further try
 _Result = TypeVar("_Result")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,7 +87,20 @@ class Stacked(Layout):
 
     def _rows(self, entries: Entries, expert: int, first: int, last: int) -> NDArray[Any]:
         own = entries[self.stack.weight.name].slab(expert)
-        return own.rows(self.stack.outputs, first, last, self.stack.transposed)
+        return own.rows(self.stack.outputs, first, last, self.transposed)
+
+
+class Flipped(Stacked):
+    """Stacked, with the two axes of each matrix the other way round. transformers loads either."""
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        count, *matrix = self.stack.weight.shape
+        return (replace(self.stack.weight, shape=(count, *matrix[::-1])),)
+
+    @property
+    def transposed(self) -> bool:
+        return not self.stack.transposed
 
 
 class OneEach(Layout):
@@ -152,7 +165,9 @@ def layouts(stack: Stack) -> list[Layout]:
     return [Stacked(stack), OneEach(stack)]
 
 
-def layout_in(names: Collection[str], stack: Stack) -> Layout:
+def layout_in(names: Entries, stack: Stack) -> Layout:
     """The first of which the checkpoint has any tensor. With none, the stacked one."""
-    possible = layouts(stack)
+    possible, own = layouts(stack), names.get(stack.weight.name)
+    if own and stack.weight.shape != own.shape == Flipped(stack).weights[0].shape:
+        return Flipped(stack)
     return next((x for x in possible if any(w.name in names for w in x.weights)), possible[0])

@@ -16,6 +16,7 @@ from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.guard import release_guard
 from attnc.emission.sharing import Shared, counting, first_case, once, require_zero
 from attnc.ir import masks
+from attnc.ir.attention import AXES
 from attnc.lowering.attention.schedule import SINGLE, When
 from attnc.lowering.plan import Plan
 from attnc.lowering.rules import Phase
@@ -41,14 +42,16 @@ class Step(Shared):
         self.ids = b.input("input_ids", "i64", ("batch", "sequence"))
         self.mask: Value | None = None
         self._explicit_inputs: list[Value] = []
+        axes = (len(AXES),) if plan.model.spatial else ()
         if plan.io == "explicit":
             self._explicit_inputs = [
                 b.input("write_indices", "i64", ("batch",)),
                 b.input("nonpad_kv_seqlen", "i64", ("batch",)),
-                b.input("position_ids", "i64", ("batch", "sequence")),
+                b.input("position_ids", "i64", (*axes, "batch", "sequence")),
             ]
         else:
             self.mask = b.input("attention_mask", "i64", ("batch", "total"))
+        self._axes = b.input("position_ids", "i64", (*axes, "batch", "sequence")) if axes else None
         self._length: Value | None = None
         self._scattered: Value | None = None  # the step's mask, if its pads may stand anywhere
         self._last_rows: Value | None = None
@@ -200,10 +203,19 @@ class Step(Shared):
     @once
     def position_ids(self, last_only: bool) -> Value:
         """The positions that RoPE and position tables use."""
-        given = self._explicit_inputs[2] if self._explicit_inputs else None
+        given = self._explicit_inputs[2] if self._explicit_inputs and not self._axes else None
         if given and last_only:
             return self.b("GatherElements", given, self.per_row(self.last_column()), axis=1)
         return given or (self.per_row(self.last_position()) if last_only else self.positions())
+
+    @once
+    def positions_by_axis(self, last_only: bool) -> Value:
+        """[rows, size, axes], as the caller counts them."""
+        b = self.b
+        if self.single or not last_only:
+            return b("Transpose", self._axes, perm=[1, 2, 0])
+        flat = b("Reshape", self.positions_by_axis(False), [-1, 1, len(AXES)])
+        return b("Gather", flat, self.last_rows())
 
     @once
     def last_rows(self) -> Value:
@@ -241,7 +253,14 @@ class Step(Shared):
         """Find `start` and `real`. `start` depends on every check, so that none is left out."""
         b = self.b
         start, self.real, checks = self._masked() if self.mask else self._explicit()
+        if self._axes and self.mask and self.plan.fixed_buffers:
+            start = self._start_in_a_batch(start)
+        elif self._axes and self.mask:
+            message = "a growing cache cannot go on when a batch's mask and positions disagree"
+            gap = b("Abs", b("Sub", start, self._start_in_a_batch(start)))
+            checks.append(self.require_zero(gap, message))
         checks += [self._check_capacity(start), *self._check_blocks(start), self._check_ids()]
+        checks += self._check_placeholders()
         checks = [*(checks if self.plan.step.checks else ()), *self._check_size()]
         self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
 
@@ -250,7 +269,20 @@ class Step(Shared):
         b = self.b
         length = b("ReduceSum", self.mask, [1], keepdims=0)
         start = b("Sub", length, 1)
+        if self._axes and self.plan.fixed_buffers:
+            start = self._start_in_a_batch(start)
+            length = b("Add", start, 1)
         return start, b("Sub", length, start), length
+
+    def _start_in_a_batch(self, by_mask: Value) -> Value:
+        """With three axes, genai forgets a batch's padding after the first step, but not its
+        positions. A batch has no images, so those are its slots.
+        """
+        b, batch = self.b, self.batch()
+        firsts = self._axes if self.single else b("Slice", self._axes, [0], [1], [2])
+        both = b("Concat", by_mask, b("Reshape", firsts, [-1]), axis=0)
+        first = b("Mul", batch, b("Min", b("Sub", batch, 1), 1))
+        return b("Slice", both, first, b("Add", first, batch))
 
     def _locate_by_phase(self) -> None:
         b = self.b
@@ -315,6 +347,15 @@ class Step(Shared):
         written = self.on_device(self.size) if self.plan.fixed_buffers else self.real
         excess = b("Max", b("Sub", b("Add", start, written), capacity), 0)
         return self.require_zero(excess, f"the length is beyond the capacity of {capacity} tokens")
+
+    def _check_placeholders(self) -> list[Value]:
+        """One alone passes, since sampling can produce it."""
+        if self.single or not (refused := self.plan.model.refused):
+            return []
+        b, found = self.b, self.in_run(masks.Runs(refused))
+        violation = b("Mul", b("ReduceSum", found, [1], keepdims=0), self.last_column())
+        message = "the prompt has a placeholder for a medium that this model does not take"
+        return [self.require_zero(violation, message)]
 
     def _check_ids(self) -> Value:
         # Gather would count a negative id from the table's end.

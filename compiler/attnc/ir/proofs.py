@@ -91,6 +91,15 @@ class MaskFacts:
     fills_window: bool
 
 
+@dataclass(frozen=True)
+class UncachedFacts:
+    """What is proved of a mask that no cache has to serve."""
+
+    hides_nothing: bool
+    sees_self: bool
+    causal: bool = False  # no kernel here would gain by knowing
+
+
 class _UnsureError(Exception):
     pass
 
@@ -157,10 +166,14 @@ def _analyse(
     )
 
 
-def sees_everything(mask: m.Predicate, heads: int, capacity: int) -> bool:
-    """Whether a mask without blocks is proved to hide no key, before the query or after it."""
-    search = _Search(mask, heads, capacity, Budget())
-    return search.never(False, _Pairs(-capacity, capacity), [{}])[0]
+def analyse_uncached(mask: m.Predicate, heads: int, rows: int, span: Span | None) -> UncachedFacts:
+    """For a mask without blocks over so many rows, which may look ahead."""
+    check_range(mask, rows, span)
+    search = _Search(mask, heads, rows, Budget())
+    return UncachedFacts(
+        hides_nothing=search.never(False, _Pairs(-rows, rows), [{}])[0],
+        sees_self=search.never(False, _Pairs(0, 0), [{}])[0],
+    )
 
 
 def _kept_counts(mask: m.Predicate, reach: int) -> list[int]:

@@ -28,7 +28,7 @@ from attnc.lowering.states import settle_states
 from attnc.lowering.step import StepPlan, plan_step
 from attnc.lowering.step_limits import step_limits
 from attnc.lowering.storage import plan_storage
-from attnc.lowering.towers import FUSED_CLIPS, lower_towers
+from attnc.lowering.towers import FUSED_CLIPS, against_capture, lower_towers, tower_limits
 from attnc.lowering.weight_only import WEIGHT_ONLY_GEMM
 from attnc.lowering.widening import NARROW_NORMS, instructions_of
 from attnc.options import IOS, Logits, Options, choose
@@ -99,7 +99,9 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
     from_recurrences = recurrence_capabilities(request)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
     abilities |= scoring_ability(request, lowered.storage, logits)
-    abilities["graph_capture"] = abilities["graph_capture"] or capture_obstacle(lowered)
+    abilities["graph_capture"] = (
+        abilities["graph_capture"] or capture_obstacle(lowered) or against_capture(spec.model)
+    )
     warnings = [*spec.warnings, *capacity_warnings, *logits_warnings, *cache_warnings]
     warnings += [*genai_warnings, *limits.check_capture(request, abilities)]
     warnings += [*expert_warnings(lowered), *(layout.warnings(lowered) if layout else ())]
@@ -129,6 +131,7 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
         limits=(
             *limits.known_limits(request, groups),
             *expert_limits(lowered),
+            *tower_limits(request),
             *largest.described(capacity),
             *(layout.limits(lowered) if layout else ()),
         ),

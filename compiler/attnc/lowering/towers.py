@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from attnc.diagnostics import error
+from attnc.backends.kernels import CUDNN, EFFICIENT, FLASH
 from attnc.ir import program as p
 from attnc.ir.attention import Group
+from attnc.ir.model import Model
 from attnc.ir.patches import AttendPatches
-from attnc.ir.proofs import check_range, sees_everything
+from attnc.ir.proofs import UncachedFacts, analyse_uncached, check_range
+from attnc.lowering.attention.schedule import Kernel
 from attnc.lowering.program import Instruction, LoweredModel
 from attnc.lowering.rules import Rule
+from attnc.planning.forms import maskless_call
 from attnc.planning.request import Request
 
 # The most patches in an image that a mask is proved for. No processor comes near it.
@@ -23,8 +27,8 @@ class TowerAttention:
     """Without a `tile`, all queries go to one kernel, which must not hold their scores."""
 
     group: Group
-    masked: bool
-    tile: int | None
+    facts: UncachedFacts
+    kernel: Kernel
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,31 @@ def _attention(request: Request, group: Group) -> TowerAttention:
     """Tiles of queries keep a mask, and the scores of a kernel that holds them, linear."""
     if group.bias:
         check_range(group.bias, MOST_PATCHES, group.at("bias"))
-    check_range(group.mask, MOST_PATCHES, group.at("mask"))
-    masked = bool(group.bias) or not sees_everything(group.mask, group.heads, MOST_PATCHES)
-    if masked:
-        raise error("an encoder's attention takes no bias, and only `mask = true`", group.span)
-    fused = request.backend.separate_device and group.head_dim % 8 == 0
-    return TowerAttention(group, masked, None if fused and not masked else _TILE)
+    facts = analyse_uncached(group.mask, group.heads, MOST_PATCHES, group.at("mask"))
+    masked = bool(group.bias) or not facts.hides_nothing
+    call = replace(maskless_call(group), nonpad=False, aligned=False)
+    tiled = masked or request.backend.predict(request.target, call).kernel not in (
+        FLASH,
+        EFFICIENT,
+        CUDNN,
+    )
+    # Not every release gives zeros for a query that sees nothing.
+    kernel = Kernel(
+        "patches", "Attention", masked=masked, zeroes_empty_rows=True, tile=_TILE if tiled else None
+    )
+    return TowerAttention(group, facts, kernel)
+
+
+def against_capture(model: Model) -> str | None:
+    return "genai allocates positions with three axes anew on every step" if model.spatial else None
+
+
+def tower_limits(request: Request) -> Iterator[str]:
+    if request.spec.model.spatial and request.io == "genai":
+        yield (
+            "After a rewind to before an image, genai still counts positions as if the image were "
+            "there, and the graph cannot tell. Start a new generator instead."
+        )
 
 
 def _clips(lowered: LoweredModel) -> dict[p.Tensor, Instruction]:

@@ -138,6 +138,9 @@ class Driver:
         given = checked_media(media, step, self._contract["media"])
         entry = self._contract["media"]
         pictures = images.split(given, entry) if entry else []
+        if pictures and self._axes and len(step) > 1 and self._contract["io"] == "genai":
+            hint = "send one row at a time, or compile with `--io explicit`"
+            raise error("this model takes a batch only of text, as genai does", hint=hint)
         counts = [len(row) for row in step]
         width = max(counts)
         pad = self._manifest["tokens"]["pad"]

@@ -136,6 +136,11 @@ class GenaiSession:
             return
         if len(self.lengths) > 1:
             raise error("onnxruntime-genai cannot rewind a batch", hint=_USE_THE_DRIVER)
+        media = self.contract["media"] if self.contract else None
+        dropped = self._sequences.tokens[0][length:]
+        if media and images.described(media)["spatial"] and media["image_token"] in dropped:
+            message = "onnxruntime-genai would go on counting positions as if the image were there"
+            raise error(message, hint=f"rewind to 0, or {_USE_THE_DRIVER}")
         # Refuse here first: genai's own refusal comes after it has cut the sequence.
         self._sequences.rewind(length)
         failed, self._failed = self._failed, True

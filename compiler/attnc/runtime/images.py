@@ -85,6 +85,9 @@ def _gridded(media: MediaInputs, entry: MediaEntry) -> list[Image]:
             hint=f"they must be [patches, {entry['patch_width']}] and [images, 3]",
         )
     images, start = [], 0
+    sizes = media[GRIDS].prod(axis=1)
+    # genai's processor pads each image to the longest.
+    padded = len(sizes) > 0 and pixels[0] == len(sizes) * sizes.max()
     for grid in media[GRIDS]:
         frames, rows, columns = grid.tolist()
         if frames != 1 or min(rows, columns) < 1 or rows % side or columns % side:
@@ -92,7 +95,7 @@ def _gridded(media: MediaInputs, entry: MediaEntry) -> list[Image]:
             raise error(f"`{GRIDS}` has the grid {grid.tolist()}", hint=hint)
         inputs = {PIXELS: media[PIXELS][start : start + rows * columns], GRIDS: grid[None]}
         images.append(Image(inputs, rows // side, columns // side))
-        start += rows * columns
+        start += int(sizes.max()) if padded else rows * columns
     if start != pixels[0]:
         raise error(f"`{GRIDS}` counts {start} patches, and `{PIXELS}` has {pixels[0]}")
     return images

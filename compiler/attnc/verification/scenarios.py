@@ -49,7 +49,7 @@ class Subject:
     Text avoids the `reserved` ids, and is cut from `corpus` if there is one. `long` is the least
     length of the long prompt. `tail` adds decode steps to each scenario. `batch_turns` says that a
     batch can take several tokens twice, and `genai_rewinds` that genai can cut the caches. A
-    `recurrent` model rewinds only to 0.
+    `recurrent` model rewinds only to 0. `genai_pads` says that genai can continue a padded batch.
     """
 
     vocab: int
@@ -66,6 +66,7 @@ class Subject:
     batch_turns: bool = True
     genai_rewinds: bool = True
     recurrent: bool = False
+    genai_pads: bool = True
 
 
 def subject_of(described: Described) -> Subject:
@@ -87,6 +88,7 @@ def subject_of(described: Described) -> Subject:
         media=media,
         batch_turns=contract["batch_turns"],
         genai_rewinds=contract["fixed_buffers"] or contract["abilities"]["rewind"],
+        genai_pads=contract["fixed_buffers"] or not (media and images.described(media)["spatial"]),
         recurrent=any(state["update"] == "replace" for state in contract["states"]),
     )
 
@@ -142,7 +144,8 @@ class _Writer:
         tail = min(4 + self.subject.tail, (capacity - least) // 2)
         lengths = [max(min(n, capacity - tail), least) for n in (w - 1, 2 * w + 3, 3)]
         texts = [self.opening(lengths[0] + tail), self.text, self.opening(lengths[2] + tail)]
-        yield Scenario("padded batch", _in_turns(texts, [lengths, *[[1, 1, 1]] * tail]))
+        steps = _in_turns(texts, [lengths, *[[1, 1, 1]] * tail])
+        yield Scenario("padded batch", steps, needs_driver=not self.subject.genai_pads)
 
         turns = [[least + 4, least + 1], [1, w + 3], [w + 1, 2], [1, 1]]
         spare = capacity - sum(map(max, turns))

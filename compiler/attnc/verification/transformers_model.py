@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from attnc.diagnostics import error
+from attnc.runtime.images import GRIDS
 from attnc.runtime.libraries import reporting
 from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import Array, MediaInputs
@@ -24,6 +25,7 @@ from attnc.verification.inside import EMBEDDING, Inside
 from attnc.verification.peft_model import with_adapter
 
 _CONVENTIONS = tomllib.loads(Path(__file__).with_name("conventions.toml").read_text("utf-8"))
+INPUT_NAMES: dict[str, str] = _CONVENTIONS["inputs"]
 _OTHER_REFERENCE = "`--reference numpy` checks the compiler and the runtime without transformers"
 
 
@@ -112,7 +114,10 @@ class TransformersModel:
             if not media and set(ids) & set(self.placeholders):
                 # A text decoder embeds a placeholder like any token. transformers would blank it.
                 inputs = {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
-            if set(ids) & set(self._block_tokens):
+            if media and GRIDS in media:  # it counts positions from these, and masks causally
+                is_image = inputs["input_ids"] == self._config.image_token_id
+                inputs[_CONVENTIONS["token_types"]] = is_image.long()
+            elif set(ids) & set(self._block_tokens):
                 inputs["attention_mask"] = self._masks(ids)
             if "logits_to_keep" in inspect.signature(model.forward).parameters:
                 inputs["logits_to_keep"], at = torch.tensor(at), range(len(at))
@@ -169,7 +174,7 @@ def _media_inputs(media: MediaInputs) -> dict[str, Any]:
     arrays = dict(media)
     if SAMPLES in media:
         arrays["audio_mask"] = np.ones(media[SAMPLES].shape[:2], bool)
-    return {_CONVENTIONS["inputs"][name]: torch.tensor(array) for name, array in arrays.items()}
+    return {INPUT_NAMES[name]: torch.tensor(array) for name, array in arrays.items()}
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from attnc.emission.attention.blocks import BlockIds
 from attnc.emission.graph import Builder, Element, Value
 from attnc.ir import masks as m
 from attnc.ir.attention import Group
-from attnc.ir.proofs import MaskFacts
+from attnc.ir.proofs import MaskFacts, UncachedFacts
 from attnc.lowering.attention.schedule import Kernel
 from attnc.options import DType
 
@@ -71,7 +71,7 @@ def layout_for(
 def build_mask(
     b: Builder,
     group: Group,
-    facts: MaskFacts,
+    facts: MaskFacts | UncachedFacts,
     grid: Grid,
     layout: Layout,
     blocks: BlockIds | None = None,

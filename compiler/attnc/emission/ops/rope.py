@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from attnc.emission.graph import Builder, Element, Value
-from attnc.emission.sharing import Shared, counting, once
+from attnc.emission.sharing import Shared, once
 from attnc.emission.step import Step
 from attnc.ir.attention import Group, Rotation
 
@@ -20,12 +20,11 @@ class Rope(Shared):
         return rotated(self.b, x, self._tables(rope, last_only), rope, heads, group.head_dim)
 
     @once
-    def whole_tables(self, rope: Rotation) -> tuple[Value, Value]:
-        """A row for every position. They are constant, so the runtime computes them at load."""
-        return self._at(rope, counting(self.b, 0, self.b.const([self._step.plan.capacity])))
-
-    @once
     def _tables(self, rope: Rotation, last_only: bool) -> tuple[Value, Value]:
+        step = self._step
+        if rope.axes and step.plan.model.spatial:
+            positions = step.positions_by_axis(last_only)
+            return tables_by_axis(self.b, rope, positions, step.plan.target.dtype)
         return self._at(rope, self._step.position_ids(last_only))
 
     def _at(self, rope: Rotation, positions: Value) -> tuple[Value, Value]:

@@ -42,6 +42,7 @@ def _mixed(instruction: Instruction, grid: Grid, *operands: Value) -> Value:
     b, width = grid.b, instruction.tensor.width
     match instruction.op:
         case TowerAttention() as op:
+            assert instruction.compute != "i64"
             with b.scope("attend"):
                 return attend(b, op, grid, instruction.compute, *operands)
         case Merge(side, mean):

@@ -110,8 +110,6 @@ def _rotations(model: Model) -> Iterator[AttncError]:
             hint = "the runtime finds the rows and columns of an image's tokens in its grid"
             message = "a decoder's rotation with axes needs an encoder with `patch_grid` inputs"
             yield error(message, group.at("rope"), hint)
-        elif group.rope and group.rope.axes and model.media:
-            yield error("only an encoder's rotation can have axes", group.at("rope"))
 
 
 def _vocabulary(model: Model, places: Mapping[Tensor, Span]) -> Iterator[AttncError]:

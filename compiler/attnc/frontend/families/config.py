@@ -5,6 +5,7 @@ No getter returns text from the file, so a config cannot write code into a spec.
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -118,6 +119,11 @@ class Config:
         if (_TEXT,) in self._reading.opened:
             found += self.section(_TEXT).tokens("eos_token_id")
         return found
+
+    def placeholders(self) -> list[int]:
+        """The tokens that stand for images, video and audio."""
+        kinds = itertools.product(("image", "video", "audio"), ("id", "index"))
+        return [token for kind, word in kinds for token in self.tokens(f"{kind}_token_{word}")]
 
     def lacking(self, key: str) -> AttncError:
         return error(f"{self._stated(key)}: the model needs a value for it")

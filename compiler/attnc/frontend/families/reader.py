@@ -102,6 +102,9 @@ class Reader(Definitions):
         model = read_model(plain, spec, Path(), {})[0]
         stops = [t for t in (*model.stop_tokens, *config.stop_tokens()) if t < model.vocab]
         fields["stop_tokens"] = Given(tuple(dict.fromkeys(stops)) or None, name.span)
+        taken = {encoder.token for encoder in model.encoders}
+        refused = [t for t in config.placeholders() if t not in taken and t < model.vocab]
+        fields.setdefault("placeholders", Given(tuple(sorted(set(refused))) or None, name.span))
         return Description(title, fields, model)
 
     def common(self, function: str, config: Config) -> Given:

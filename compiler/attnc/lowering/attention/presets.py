@@ -43,6 +43,8 @@ def fuses_rope(request: Request, group: Group) -> bool:
     """Whether the node can rotate Q and K itself, from tables with a row for every position."""
     if not group.rope or request.io == "explicit":
         return False
+    if group.rope.axes and request.spec.model.spatial:  # the node would rotate by slot
+        return False
     pairs = len(group.rope.frequencies)
     fits = not (group.head_dim % _FUSED_ROPE_MULTIPLE or 2 * pairs % _FUSED_ROPE_MULTIPLE)
     return fits and pairs * request.capacity <= _LARGEST_ROPE_TABLE

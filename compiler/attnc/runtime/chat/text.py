@@ -9,14 +9,12 @@ from typing import Any, cast
 from attnc.diagnostics import error
 from attnc.prompts.encoder import Encoder
 from attnc.prompts.templates import Messages
+from attnc.runtime.chat.pictures import upright_png
 from attnc.runtime.genai_session import GenaiSession
 from attnc.runtime.images import GRIDS, PATCH_POSITIONS, PIXELS, described
 from attnc.runtime.libraries import genai, reporting
 from attnc.runtime.media import SAMPLES
 from attnc.runtime.session import MediaInputs
-
-_PNG_START = b"\x89PNG\r\n\x1a\n"
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 def tokenizer_of(session: GenaiSession) -> Any:
@@ -78,20 +76,6 @@ def _spelt(session: GenaiSession, encoder: Encoder, token: int) -> str:
     return text
 
 
-def _check_image(path: Path) -> None:
-    """genai ends the process on any other format, and never returns from a truncated JPEG."""
-    data = path.read_bytes()
-    if data.startswith(_JPEG_START):
-        at = len(_JPEG_START)  # walk to the first scan: a thumbnail before it has an end of its own
-        while at < len(data) and not data.startswith(_JPEG_SCAN, at):
-            segment = data[at] == 0xFF and data[at + 1 : at + 2] != b"\xff"
-            at += 2 + int.from_bytes(data[at + 2 : at + 4]) if segment else 1
-        if data.find(_JPEG_END, at) < 0:
-            raise error(f"`{path}` is a JPEG that is cut short", hint="copy or save it again")
-    elif not data.startswith(_PNG_START):
-        raise error(f"`{path}` is neither a PNG nor a JPEG", hint="convert it to one of them")
-
-
 def _processed(
     session: GenaiSession, prompt: str, images: Sequence[Path], audio: Path | None
 ) -> tuple[list[int], MediaInputs]:
@@ -99,14 +83,13 @@ def _processed(
     for file in files:
         if not file.is_file():
             raise error(f"`{file}` is not a file")
-    for image in images:
-        _check_image(image)
+    pictures = [upright_png(image) for image in images]
     names = ", ".join(f"`{file}`" for file in files)
-    hint = "images are PNG or JPEG, and audio is sampled at 16 kHz or more"
+    hint = "audio must be sampled at 16 kHz or more" if audio else None
     with reporting(f"onnxruntime-genai cannot read {names}", hint):
         tensors = session.model.create_multimodal_processor()(
             prompt,
-            images=genai().Images.open(*map(str, images)) if images else None,
+            images=genai().Images.open_bytes(*pictures) if images else None,
             audios=genai().Audios.open(str(audio)) if audio else None,
         )
     wanted = {PIXELS, PATCH_POSITIONS, GRIDS, SAMPLES} & set(tensors.keys())

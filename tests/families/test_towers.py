@@ -1,0 +1,166 @@
+"""Each family's image tower against transformers, in stock genai and in the driver."""
+
+import functools
+
+import numpy as np
+import onnxruntime_genai as og
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+
+import attnc
+from attnc import manifest
+from attnc.commands.plan import plan
+from attnc.runtime import images
+from attnc.runtime.genai_session import GenaiSession
+from tests.support import tiny_tokenizer as ids
+from tests.support.built import command, copy
+from tests.support.kv import refusal
+from tests.support.parity import errors
+from tests.support.towers import TOWERS, picture, reference, seeing
+
+USUAL = ("gemma4-e", "gemma3", "qwen3_vl", "qwen3_5")
+EACH = [name if name in USUAL else pytest.param(name, marks=pytest.mark.matrix) for name in TOWERS]
+
+
+@functools.cache
+def compiled(name, **options):
+    checkpoint = seeing(name)
+    folder = checkpoint.folder.with_name(f"{checkpoint.folder.name}-{len(options)}{options}")
+    return attnc.compile(checkpoint.spec, folder, capacity=1024, **options).folder
+
+
+@functools.cache
+def expected(name):
+    return reference(seeing(name))
+
+
+@pytest.mark.parametrize("runtime", ["genai", "driver"])
+@pytest.mark.parametrize("name", EACH)
+def test_every_scenario_matches_transformers(name, runtime):
+    found = errors(compiled(name), expected(name), runtime)
+    assert {"adjacent images", "padded batch"} <= set(found)
+    assert runtime == "genai" or "image in a second turn" in found
+    assert max(found.values()) < 1e-3, found
+
+
+@pytest.mark.parametrize("sizes", [[(150, 100)], [(150, 100), (90, 170)]], ids=["one", "two"])
+@pytest.mark.parametrize("name", EACH)
+def test_image_files_give_transformers_logits_in_stock_genai(name, sizes, tmp_path):
+    folder = compiled(name)
+    entry = manifest.read(folder)["contract"]["media"]
+    spelt = dict(zip(range(ids.BEGIN_IMAGE, ids.END_IMAGE + 1), TOWERS[name][3], strict=True))
+    marker = "".join(spelt[token] for token in images.described(entry)["marker"])
+    files = [str(picture(tmp_path / f"{i}.png", *size)) for i, size in enumerate(sizes)]
+    model = og.Model(str(folder))
+    prompt = "<bos>a" + f"{marker}b" * len(files)
+    inputs = model.create_multimodal_processor()(prompt, images=og.Images.open(*files))
+    tokens = inputs["input_ids"].as_numpy()[0].tolist()
+    names = images.NAMES[images.described(entry)["inputs"]]
+    each = images.split({name: inputs[name].as_numpy() for name in names}, entry)
+    media = {name: np.concatenate([image.inputs[name] for image in each]) for name in names}
+    assert tokens.count(ids.IMAGE) > 8 * len(files)  # each is longer than the window
+
+    generator = og.Generator(model, og.GeneratorParams(model))
+    generator.set_inputs(inputs)
+    got = [generator.get_logits()[0, -1]]
+    for token in (reply := seeing(name).tokens(3)):
+        generator.append_tokens([token])
+        got.append(generator.get_logits()[0, -1])
+    np.testing.assert_allclose(got, expected(name)(tokens + reply, media)[-4:], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_vl", {"provider": "cuda"}),
+        ("qwen3_vl", {"form": "internal"}),
+        *(
+            pytest.param(name, options, marks=pytest.mark.matrix)
+            for name, options in [
+                ("qwen3_vl", {"form": "gqa"}),
+                ("qwen3_vl", {"contrib": True, "logits": "all"}),
+                ("qwen3_5", {"provider": "cuda"}),
+                ("gemma3", {"provider": "cuda"}),
+                ("gemma4-e", {"provider": "cuda"}),
+                ("gemma4-26b", {"form": "internal"}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_other_builds_match_too(name, options):
+    only = ["adjacent images", *["padded batch"] * (options.get("form") != "internal")]
+    found = errors(compiled(name, **options), expected(name), only=only)
+    assert max(found.values()) < 1e-3, found
+
+
+def test_genai_forgets_a_batchs_padding_and_a_growing_cache_refuses_that():
+    session = GenaiSession(compiled("qwen3_vl", form="internal"), batch=2, threads=1)
+    session.step([[20, 21, 22], [23]])
+    assert "mask and positions disagree" in refusal(session.step, [[24], [25]]).replace("_", " ")
+
+
+def test_genai_is_not_rewound_to_before_an_image():
+    session = GenaiSession(compiled("qwen3_vl"), threads=1)
+    entry = session.contract["media"]
+    media = images.made_up(entry, [6], np.random.default_rng(0))
+    session.step([[20, 21, *images.placeholders(entry, *images.split(media, entry)), 22]], media)
+    assert "as if the image were there" in refusal(session.rewind, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma4-26b", "gemma3", "qwen3_vl"])
+def test_text_only_is_the_plain_decoder_and_refuses_placeholders(name):
+    folder = compiled(name, text_only=True)
+    contract = manifest.read(folder)["contract"]
+    assert (contract["media"], contract["block_tokens"]) == (None, [])
+    assert [path.name for path in folder.glob("*.onnx")] == ["model.onnx"]
+    assert errors(folder, expected(name), only=["long prompt"])["long prompt"] < 1e-3
+    for need in ("engine", "speculation"):
+        assert "`--text-only`" in refusal(plan, seeing(name).spec, needs=[need])
+        assert plan(seeing(name).spec, needs=[need], text_only=True).abilities[need] is None
+
+    assert "does not take" in refusal(attnc.Driver(folder).step, [[20, ids.IMAGE, 21]])
+    model = og.Model(str(folder))
+    with pytest.raises(RuntimeError, match="placeholder_for_a_medium"):
+        og.Generator(model, og.GeneratorParams(model)).append_tokens([20, ids.IMAGE, 21])
+
+
+@pytest.mark.parametrize("token", [ids.AUDIO, ids.VIDEO])
+def test_a_model_with_images_refuses_other_media_but_not_a_sampled_token(token):
+    model = og.Model(str(compiled("gemma4-e")))
+    with pytest.raises(RuntimeError, match="placeholder_for_a_medium"):
+        og.Generator(model, og.GeneratorParams(model)).append_tokens([20, token, 21])
+    assert np.isfinite(attnc.Driver(compiled("gemma4-e")).step([[token]])).all()
+
+
+@pytest.mark.matrix
+def test_experts_that_are_stacked_as_published_give_the_same_weights(tmp_path):
+    checkpoint = seeing("qwen3_vl_moe")
+    weights = copy(checkpoint.folder, tmp_path, "weights")
+    tensors = load_file(weights / "model.safetensors")
+    flipped = {n: t.swapaxes(1, 2).copy() for n, t in tensors.items() if ".experts." in n}
+    assert flipped
+    save_file(tensors | flipped, weights / "model.safetensors")
+    other = attnc.compile(checkpoint.spec, tmp_path / "out", weights=weights).folder
+    data = "model.onnx.data"
+    assert (other / data).read_bytes() == (compiled("qwen3_vl_moe") / data).read_bytes()
+
+
+@pytest.mark.parametrize("name", EACH)
+def test_run_takes_a_photo_as_a_viewer_shows_it(name, tmp_path, capsys):
+    upright = Image.open(picture(tmp_path / "upright.png", 90, 60))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.transpose(Image.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    other = picture(tmp_path / "other.jpg", 61, 90)
+
+    def reply(*files):
+        flags = [word for file in files for word in ("--image", file)]
+        code, out, err = command(capsys, "run", compiled(name), *flags, "What?", "--max-tokens", 24)
+        assert code == 0, err
+        return out
+
+    first = reply(tmp_path / "upright.png", other)
+    assert first == reply(tmp_path / "turned.png", other)
+    assert first != reply(other)
