@@ -6,6 +6,7 @@ import pytest
 
 import attnc
 from attnc.commands.plan import plan
+from attnc.diagnostics import error
 from attnc.frontend.load import load
 from attnc.resources import SPECS
 from tests.support.built import command
@@ -49,9 +50,14 @@ def test_with_no_such_target_a_gpu_gets_the_checkpoints_own_type(name, stored, d
     assert json.loads((folder / "attnc.json").read_text())["contract"]["dtype"] == dtype
 
 
-def test_a_checkpoint_that_is_not_there_leaves_the_type_that_cannot_overflow(tmp_path):
+def test_a_checkpoint_that_cannot_be_read(tmp_path, monkeypatch):
+    def offline(*arguments, **options):
+        raise error("there is no network")
+
+    monkeypatch.setattr("attnc.checkpoints.hub.fetch", offline)
     spec = initialised(tmp_path, "llama")
-    planned = plan(spec, provider="cuda", weights=tmp_path / "gone")
+    assert plan(spec, provider="cuda", weights=tmp_path / "gone").target.dtype == "f32"
+    planned = plan(spec, provider="cuda", weights="owner/name")
     assert planned.target.dtype == "bf16" and "could not be read" in planned.warnings[0].message
 
 

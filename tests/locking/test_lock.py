@@ -204,7 +204,7 @@ def test_a_ready_spec_is_never_found_by_name(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for arguments in (["check"], ["lock"], ["bump", "--ort", "1.28"]):
         status, _, err = command(capsys, *arguments, "smollm2.kv")
-        assert status == 1 and "does not exist" in err
+        assert status == 1 and "there is no copy in this folder" in err
 
 
 def test_a_missing_lock(spec, refused):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from attnc.diagnostics import AttncError, warning
@@ -30,8 +31,10 @@ def load_spec(path: StrPath, options: Options, *, shrink: bool = False) -> Spec:
 
 
 def _stored_type(checkpoint: Checkpoint) -> str | None:
-    from attnc.checkpoints.locate import locate
+    from attnc.checkpoints.locate import local_folder, locate
 
+    if not (local_folder(checkpoint) or re.fullmatch(r"\w[^/]*/[^/]+", checkpoint.location)):
+        return None  # a folder that is not there yet, which planning can do without
     file = locate(checkpoint, weights=False) / "config.json"
     config = read_json(file) if file.is_file() else {}
     sections = [s for s in (config, config.get("text_config")) if isinstance(s, dict)]
