@@ -54,6 +54,6 @@ def test_scores_of_plain_operators_count_against_a_32_bit_offset(tmp_path):
 
 def test_a_kernel_that_reads_every_slot_counts_them_all(tmp_path):
     model = Masked(tmp_path, "causal", "softcap = 2", 'capacity = "128k"', sinks=SINKS)
-    driver = model.driver(provider="cuda", dtype="f16")
+    driver = model.driver(provider="cuda", dtype="f16", without=["live_sinks"])
     with pytest.raises(attnc.AttncError, match="the_mask_of_this_step_is_too_large"):
         driver.step([text(4096)])

@@ -19,6 +19,7 @@ from tests.support.contrib import (
     DECODE,
     IMAGES,
     READER,
+    RING,
     ROOM,
     TURNS,
     rows_with_images,
@@ -59,6 +60,16 @@ def graph_of(folder):
         ("causal", "", {**CUDA, "io": "explicit"}, ALL),
         ("causal and window(256)", "", {**CUDA, "without": ["ring"]}, ALL),
         (IMAGES, "", CUDA, DECODE),
+        ("causal and window(256)", "softcap = 2", CUDA, RING),
+        ("causal and window(8)", "", CUDA, RING),
+        ("causal and window(8)", "", {**CUDA, "io": "explicit", "logits": "all"}, RING),
+        ("causal and window(8)", "", {**CUDA, "without": ["top_branch"]}, RING),
+        ("causal and window(5)", "", CUDA, RING[1:]),
+        ("causal and window(8)", "", {**CUDA, "needs": ["graph_capture"]}, READER),
+        ("causal and window(8)", "", {**CUDA, "ort": "1.30"}, []),
+        (f"window(8) and {IMAGES}", "", CUDA, RING),
+        (f"window(128) and {IMAGES}", "", {**CUDA, "without": ["top_branch"]}, RING),
+        ("causal and chunked(96)", "", CUDA, []),
     ],
     ids=str,
 )
@@ -192,7 +203,7 @@ def test_the_target_field_and_the_flags(tmp_path, capsys):
     assert GQA not in command(capsys, "explain", spec, "--no-contrib")[1].split("\n\n")[0]
     status, _, message = command(capsys, "explain", spec, "--no-contrib", "--form", "gqa")
     assert status == 1 and "`contrib = false`" in message
-    with pytest.raises(attnc.AttncError, match="True or False"):
+    with pytest.raises(attnc.AttncError, match="`contrib` must be bool"):
         attnc.explain(spec, contrib="no")
 
 
@@ -230,7 +241,12 @@ def test_a_sum_that_only_its_norm_reads_is_not_an_output():
 
 @pytest.mark.parametrize(
     ("mask", "options", "expected"),
-    [("causal", {}, DECODE), ("causal", CUDA, ALL), ("causal and window(128)", {}, READER)],
+    [
+        ("causal", {}, DECODE),
+        ("causal", CUDA, ALL),
+        ("causal and window(128)", {}, READER),
+        ("causal and window(8)", CUDA, RING),
+    ],
     ids=str,
 )
 def test_sinks(tmp_path, mask, options, expected):

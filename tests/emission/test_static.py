@@ -132,10 +132,10 @@ def test_a_sparse_mask_gets_no_ring_from_its_kept_tokens(tmp_path):
 def test_the_longest_step_is_stated_and_enforced(tmp_path):
     spec = write(tmp_path, "causal", "", 'capacity = "64k"')
     folder = attnc.compile(
-        spec, tmp_path / "out", no_weights=True, provider="cuda", form="internal"
+        spec, tmp_path / "out", no_weights=True, provider="cuda", dtype="f32", form="internal"
     ).folder
     limits = json.loads((folder / "attnc.json").read_text())["limits"]
     assert any("longest prompt in one step is 23,170 tokens" in limit for limit in limits)
     model = Masked(tmp_path, "causal", "", 'capacity = "64k"')
     with pytest.raises(attnc.AttncError, match="batch_x_step_x_length_is_beyond"):
-        model.driver(provider="cuda", form="internal").step([text(23171)])
+        model.driver(provider="cuda", dtype="f32", form="internal").step([text(23171)])

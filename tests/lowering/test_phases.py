@@ -73,8 +73,7 @@ def test_layers_that_borrow_are_predicted_apart():
     spec, options = SPECS / "gemma4-e2b.kv", {"provider": "cuda", "dtype": "f16", "quant": "int4"}
     planned = plan(spec, **options)
     for own in planned.phases.layers.values():
-        (operator,) = {kernel.operator for kernel in own.decode.kernels}
-        assert (own.decode.predicted.kernel == "XQA") == (operator == "GroupQueryAttention")
+        assert (own.decode.predicted.kernel == "XQA") == (own.decode.write == "kernel")
     assert "decode kernel in layers 4, 9, 14: XQA" in str(attnc.explain(spec, **options))
 
 

@@ -9,6 +9,7 @@ TURNS = [(300, 7), (1, 1), (1, 1), (3, 290), (1, 1), (140, 139), (1, 1)]
 CUDA = {"provider": "cuda", "dtype": "f16"}
 IMAGES = "(causal or same_block(image))"
 ALL, DECODE, READER = ["gqa_decode", "gqa_prefill"], ["gqa_decode"], ["gqa_reader"]
+RING = [*READER, "gqa_window_prefill"]
 
 
 def rules(folder):

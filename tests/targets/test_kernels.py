@@ -19,7 +19,7 @@ def cuda(ort, dtype="f16"):
     [
         (cuda("1.28"), {}, "Flash", "no mask"),
         (cuda("1.28"), {"single_query": True}, "Flash", "no mask"),
-        (cuda("1.29"), {"single_query": True}, "cuDNN", "SM 90"),
+        (cuda("1.29"), {"single_query": True}, "Flash", "no mask"),
         (cuda("1.29"), {"single_query": True, "softcap": True}, "Flash", "no mask"),
         (cuda("1.29"), {"single_query": True, "past": True, "nonpad": False}, "Flash", "no mask"),
         (cuda("1.32", "bf16"), {"head_dim": 256}, "Flash", "bf16"),

@@ -64,8 +64,8 @@ class Backend:
 
     # Entries of `session_options` in genai's config.
     session_options: Mapping[str, Any]
-    # Provider options that keep f32 arithmetic in full precision.
-    exact_options: Mapping[str, str]
+    # The provider options of every session.
+    provider_options: Mapping[str, str]
     # The lowering rules, by name, in the order in which they apply.
     rules: tuple[str, ...]
 
@@ -84,7 +84,7 @@ class Backend:
         """`session_options`, with the provider itself unless it is the one that genai assumes."""
         own = {self.capture_option: "1"} if capture and self.capture_option else {}
         provider = (
-            {"provider_options": [{self.provider: {**own, **self.exact_options}}]}
+            {"provider_options": [{self.provider: {**own, **self.provider_options}}]}
             if self.separate_device
             else {}
         )

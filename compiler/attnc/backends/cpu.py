@@ -55,7 +55,7 @@ CPU = Backend(
     gqa_bias_with_sinks=True,
     gqa_int8_prefill=False,  # it takes three to five times as long
     session_options={},
-    exact_options={},
+    provider_options={},
     rules=(
         "fused_projections",
         "fused_clips",

@@ -62,7 +62,9 @@ CUDA = Backend(
     gqa_int8_prefill=True,
     # In ORT's arena, which grows by doubling, the weights would reserve up to twice their size.
     session_options={"session.use_device_allocator_for_initializers": "1"},
-    exact_options={"use_tf32": "0"},
+    # TF32 would round f32 products. The kernels are Flash, memory-efficient and unfused: cuDNN's
+    # builds and keeps a plan for each new max_length, batch and thread.
+    provider_options={"use_tf32": "0", "sdpa_kernel": str(1 | 2 | 16)},
     rules=(
         "fused_projections",
         "fused_experts",
@@ -78,8 +80,12 @@ CUDA = Backend(
         "unfolded_prefill",
         "unmasked_decode",
         "product_decode",
+        "tiles_by_token",
+        "live_sinks",
         "gqa_decode",
         "gqa_prefill",
+        "gqa_reader",
+        "gqa_window_prefill",
         "skip_norms",
     ),
     prefer=_prefer,

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from attnc.backends.kernels import (
-    CUDNN,
     EFFICIENT,
     FLASH,
     UNFUSED,
@@ -34,9 +33,6 @@ def predict(target: Target, call: Call) -> Prediction:
         no_efficient = _against_efficient(target, call)
         reasons = " and ".join(dict.fromkeys(no_flash + no_efficient))
         return Prediction(UNFUSED if no_efficient else EFFICIENT, reasons)
-    one_query_in_place = call.single_query and call.nonpad and not call.past
-    if one_query_in_place and not call.softcap and target.supports("cudnn_decode"):
-        return Prediction(CUDNN, "one query and no mask; Flash on GPUs before SM 90")
     return Prediction(FLASH, f"no mask, {target.dtype}, and head_dim is {call.head_dim}")
 
 
@@ -48,15 +44,19 @@ def predict_gqa(target: Target, call: Call) -> Prediction:
         return Prediction(XQA, "one query, no mask and no softcap")
     if call.head_dim > WIDEST_FLASH_HEAD:
         return Prediction(EFFICIENT, f"head_dim is {call.head_dim}")
-    return Prediction(FLASH, "no mask; later releases may prefer cuDNN from SM 90")
+    return Prediction(FLASH, "no mask")
 
 
 def against_gqa(target: Target, use: GqaUse) -> Iterator[str]:
+    if use.biased:
+        yield "a bias takes it to its unfused kernel"
+    if use.int8 and use.single_query and not use.writes:
+        yield "it would copy the int8 cache, and then widen it"
     if use.head_dim <= WIDEST_FLASH_HEAD:
         return
     if use.int8:
         yield f"it has no int8 kernel for heads of {use.head_dim}"
-    elif not use.single_query:
+    elif not (use.single_query and use.writes):
         yield "it would copy the whole buffer for each head, and fails past 65,535 slots"
     elif use.head_dim != _WIDE_XQA_HEAD or use.softcap:
         yield f"it has no fused kernel for one query with heads of {use.head_dim}"
@@ -65,7 +65,7 @@ def against_gqa(target: Target, use: GqaUse) -> Iterator[str]:
 
 
 def _reaches_xqa(target: Target, call: Call) -> bool:
-    if call.softcap or call.counts_pads:
+    if call.softcap or call.counts_pads or not call.writes:
         return False
     if call.head_dim == _WIDE_XQA_HEAD:
         return target.supports("gqa_large_head_decode")

@@ -28,6 +28,7 @@ class Call:
     counts_pads: bool = False
     windowed: bool = False
     int8: bool = False
+    writes: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class GqaUse:
     softcap: bool
     sinks: bool
     int8: bool
+    writes: bool
+    biased: bool
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
 from attnc.ir.attention import Group
+from attnc.ir.experts import Experts
 from attnc.ir.index_ranges import computed_lookups
 from attnc.ir.model import Spec
 from attnc.ir.program import Attend, Input, Lookup
 from attnc.ir.proofs import Budget, MaskFacts, analyse, check_range
+from attnc.ir.recurrent import Recur
 from attnc.ir.runs import Rotate
 from attnc.options import Io, Need
 from attnc.targets.target import Target
@@ -49,12 +51,14 @@ class Request:
     @property
     def contrib(self) -> bool:
         """Whether contrib operators may replace standard ones. By default, if the graph is
-        quantised and so ORT's own anyway, unless a standard form is named."""
+        ORT's own anyway, unless a standard form is named."""
         target = self.target
         if target.contrib is not None:
             return target.contrib
-        quantised = target.quant != "none" or target.int8_cache
-        return quantised and self.spec.cache.form in ("auto", "gqa")
+        fused = (Recur, Experts) if "fused_experts" in self.backend.rules else Recur
+        own = any(isinstance(tensor.op, fused) for tensor in self.spec.model.decoder.tensors)
+        own |= target.quant != "none" or target.int8_cache
+        return own and self.spec.cache.form in ("auto", "gqa")
 
     def needs(self, need: Need) -> bool:
         return need in self.spec.cache.needs

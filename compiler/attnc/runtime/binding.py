@@ -80,7 +80,7 @@ class LoadedGraph:
         content: bytes | None = None,
     ) -> None:
         self._provider, backend = provider, BACKENDS[provider]
-        providers = [(backend.execution_provider, dict(backend.exact_options))]
+        providers = [(backend.execution_provider, dict(backend.provider_options))]
         with reporting(f"ONNX Runtime {onnxruntime().__version__} cannot load {file}", hint):
             # With the fallback, a provider that fails to start would give way to the CPU.
             self.session = onnxruntime().InferenceSession(

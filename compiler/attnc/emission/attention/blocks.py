@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from attnc.emission.graph import Value
-from attnc.emission.sharing import Shared, once
+from attnc.emission.graph import Element, Value
+from attnc.emission.sharing import Shared, once, only_if
 from attnc.emission.step import Step
 from attnc.ir import masks
+from attnc.lowering.attention.schedule import SINGLE
 
 
 class BlockIds(Shared):
@@ -39,6 +40,20 @@ class BlockIds(Shared):
             most = b.cast(b("ReduceMax", sizes, keepdims=0), "i64")
             longest = b("Max", longest, b("Shape", b("Range", 0, most, 1)))
         return b("Min", longest, step.size)
+
+    def absent(self, kinds: Sequence[masks.Blocks]) -> Value:
+        """Whether the step has no token of those runs, on the host. Several tokens wait to know."""
+        b = self.b
+
+        def build() -> dict[str, tuple[Value, Element]]:
+            step = self._step.here()
+            runs = (step.in_run(kind) for kind in kinds if isinstance(kind, masks.Runs))
+            found = b("ReduceMax", b("Max", *runs), keepdims=0)
+            # As a shape, the answer leaves the branch without another wait.
+            return {"found": (b("Range", 0, found, 1), "i64")}
+
+        several = None if self._step.phase else b("Not", self._step.holds(SINGLE))
+        return b("Less", b("Shape", only_if(b, several, build)["found"]), 1)
 
     def extent(
         self, kinds: Sequence[masks.Blocks], first: Value, stop: Value

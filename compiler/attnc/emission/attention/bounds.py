@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from attnc.emission.attention.blocks import BlockIds
 from attnc.emission.attention.caches.buffers import Buffers, GroupPart
 from attnc.emission.attention.caches.ring import Ring
 from attnc.emission.graph import Value
 from attnc.emission.sharing import counting, once
+from attnc.ir import masks
 from attnc.lowering.attention.schedule import Keys, When
 
 Span = tuple[Value, Value]
@@ -23,6 +25,8 @@ class Bounds(GroupPart):
             used: Value | None = b("Sub", high, low)
         elif share := when.length_below:
             used = self.step.most_keys()
+        elif when.without_blocks:
+            return self.step.shared(BlockIds).absent(masks.blocks_of(self.group.mask))
         else:
             return self.step.holds(when)
         part, whole = share.as_integer_ratio()

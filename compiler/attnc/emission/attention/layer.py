@@ -15,6 +15,7 @@ from attnc.emission.attention.kernels.gqa import Gqa
 from attnc.emission.attention.kernels.standard import Attended
 from attnc.emission.attention.keys import Keys, Tests
 from attnc.emission.attention.reading import attend
+from attnc.emission.attention.tiles.batch import in_place
 from attnc.emission.graph import Value
 from attnc.emission.sharing import Case, first_case, nothing
 from attnc.emission.step import Step
@@ -137,7 +138,9 @@ class _Layer:
         with b.scope("decode"):
             first = replace(heads[0], value=b("Slice", heads[0].value, [0], [1], [1]), single=True)
             short = self._read(write, one, [first], cache).result
-            short = b("Reshape", short, [0, 1, group.heads, group.head_dim])
+            whole = in_place(several.kernel)
+            sizes = [group.heads * group.head_dim] if whole else [group.heads, group.head_dim]
+            short = b("Reshape", short, [0, 1, *sizes])
         return b("Where", self._step.is_single_on_device(), short, long), cache
 
     def _write(
@@ -162,6 +165,8 @@ class _Layer:
     ) -> Attended:
         kernel, sinks = choice.kernel, self._given.sinks
         if isinstance(kernel, GqaKernel):
-            return self._step.shared(Gqa, self._layer.group)(kernel, heads, cache, sinks)
+            return self._step.shared(Gqa, self._layer.group)(
+                kernel, choice.reach, heads, cache, sinks
+            )
         new = heads[1:] if write == "kernel" else ()
         return attend(self._keys, kernel, choice.reach, heads[0], new, cache, sinks)

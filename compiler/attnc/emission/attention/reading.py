@@ -11,6 +11,7 @@ from attnc.emission.attention.kernels.key_tiles import KeyTiles
 from attnc.emission.attention.kernels.standard import Attended, KernelEmitter
 from attnc.emission.attention.keys import Keys, Read, Tests
 from attnc.emission.attention.sinks import Sinks
+from attnc.emission.attention.tiles.batch import in_place
 from attnc.emission.attention.tiles.loop import LoopTiles
 from attnc.emission.graph import Value
 from attnc.lowering.attention.schedule import Kernel
@@ -55,6 +56,8 @@ def attend(
             causal=not (read.mask or kernel.single),
         )
 
+    if in_place(kernel):
+        return run(query.by_token(), keys.read(kernel, tests, cache))
     if kernel.keys == "tiles":
         shared, rows = keys.shared(kernel, tests), [-1, group.head_dim]
         queries = b("Gather", b("Reshape", query.by_token(), rows), shared["queries"])

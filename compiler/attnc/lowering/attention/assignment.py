@@ -72,6 +72,8 @@ def _kernels(
     one = schedule.decode if schedule.phased else several
     if not (contrib := schedule.contrib):
         return one, several
+    if contrib.window and not last_only:
+        several = (contrib.window, *(several if contrib.window.when else ()))
     token = (contrib.decode if owns else None) or contrib.reader
     prompt = (contrib.prefill if not last_only else None) if owns else token if last_only else None
     # Without a branch, a layer can have only one write.

@@ -30,7 +30,13 @@ def predict(request: Request, planned: GroupPlan, kernel: Kernel, *, single: boo
     )
     if isinstance(kernel, GqaKernel):
         windowed = kernel.window is not None
-        call = replace(call, counts_pads=kernel.counts_pads, windowed=windowed, int8=kernel.int8)
+        call = replace(
+            call,
+            counts_pads=kernel.counts_pads,
+            windowed=windowed,
+            int8=kernel.int8,
+            writes=kernel.writes,
+        )
         return backend.predict_gqa(request.target, call)
     found = backend.predict(request.target, call)
     return (

@@ -30,6 +30,7 @@ class When:
     """A test of the step, made on the host. It states one bound."""
 
     single: bool = False  # each row has one token
+    without_blocks: bool = False  # no token is in an image or another run
     queries_above: int | None = None  # in each row
     tokens_above: int | None = None  # in all rows
     live_below: Fraction | None = None  # the share of a group's slots that its queries can see
@@ -56,6 +57,7 @@ class Kernel:
     keys: Keys = "all"
     products: Literal["queries_first", "keys_first", "vectors"] = "queries_first"
     expanded: bool = False  # K and V are copied for each query head
+    by_token: bool = False  # Q, K and V are [rows, length, width], which spares two transposes
     unfused: bool = False  # the scores are an output, which takes Attention to plain products
     zeroes_empty_rows: bool = False  # a Where does, since Attention would not
     tile: int | None = None  # queries at a time: as a batch if the keys are `tiles`, else in a Loop
@@ -89,12 +91,14 @@ class GqaKernel(Kernel):
 class ContribKernels:
     """Kernels that take the place of a schedule's standard ones.
 
-    `decode` and `prefill` serve the layers that own a cache. `reader` serves one token in the rest.
+    `decode` and `prefill` serve the layers that own a cache. `reader` serves one token in the rest,
+    and `window` several tokens over a ring.
     """
 
     decode: GqaKernel | None = None
     prefill: GqaKernel | None = None
     reader: GqaKernel | None = None
+    window: GqaKernel | None = None
 
 
 @dataclass(frozen=True)

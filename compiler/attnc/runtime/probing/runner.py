@@ -69,7 +69,7 @@ def _session(
     if backend.separate_device:
         # Otherwise a missing kernel would pass on the CPU.
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not expanded)))
-    providers = [(backend.execution_provider, {**backend.exact_options, **provider_options})]
+    providers = [(backend.execution_provider, {**backend.provider_options, **provider_options})]
     session = ort.InferenceSession(model.serialised, options, providers, enable_fallback=False)
     session.disable_fallback()
     return session

@@ -24,15 +24,27 @@ class Table(GroupPart):
             old = self.b("Slice", old, [0], self._old_slots(), [2])
         return self.b("Concat", self.flat(old), self.flat(new), axis=0)
 
-    def rows(self, positions: Value) -> Value:
+    def new_rows(self, table: Value) -> Value:
+        """The step's own part of a ring's table, as [rows, size, width]."""
+        b, step, heads = self.b, self.step, self.group.kv_heads
+        first = b("Mul", b("Mul", step.batch(), heads), self._old_slots())
+        rows = b("Slice", table, first, b("Shape", table, end=1))
+        return b("Reshape", rows, step.row_shape(heads * self.group.head_dim))
+
+    def rows(self, positions: Value, *, expanded: bool = False) -> Value:
         """[batch, n, count] positions to [batch * n, kv_heads, count] rows.
 
-        A position that holds no token gives some other row, which a mask must hide.
+        If `expanded`, they are for each query head. A position that holds no token gives some
+        other row, which a mask must hide.
         """
         b, step, heads = self.b, self.step, self.group.kv_heads
         positions = b("Unsqueeze", b("Max", positions, 0), [2])
         row = b("Unsqueeze", counting(b, 0, step.batch()), [1, 2, 3])
-        head, slots = b.const([[head] for head in range(heads)]), step.on_device(self._old_slots())
+        copies, slots = (
+            self.group.heads // heads if expanded else 1,
+            step.on_device(self._old_slots()),
+        )
+        head = b.const([[head] for head in range(heads) for _ in range(copies)])
         buffers = b("Mul", b("Add", b("Mul", row, heads), head), slots)
         if self.planned.update != "ring":
             return self._merged(b("Add", buffers, b("Min", positions, b("Sub", slots, 1))))

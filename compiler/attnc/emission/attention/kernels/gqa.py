@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attnc.emission.attention.caches.buffers import Buffers, Cache, GroupPart
+from attnc.emission.attention.caches.table import Table
 from attnc.emission.attention.heads import Heads
 from attnc.emission.attention.kernels.standard import Attended
-from attnc.emission.attention.keys import Keys
+from attnc.emission.attention.keys import Keys, Tests
 from attnc.emission.attention.masks import Grid
-from attnc.emission.graph import Value
+from attnc.emission.graph import Element, Value
 from attnc.emission.ops import rope as ropes
-from attnc.emission.sharing import counting, once
+from attnc.emission.sharing import counting, once, only_if
 from attnc.ir.attention import Rotation
 from attnc.lowering.attention.schedule import GqaKernel
+
+_Counts = tuple[Value, Value | None]
 
 # The default, spelt out. Only a release that can omit the present outputs knows the attribute, so
 # an older one refuses the model, where it would crash.
@@ -23,30 +26,94 @@ _READ_ONLY = {"q_norm_epsilon": 1e-6}
 
 class Gqa(GroupPart):
     def __call__(
-        self, kernel: GqaKernel, heads: Sequence[Heads], cache: Cache, sinks: Value | None
+        self,
+        kernel: GqaKernel,
+        tests: Tests,
+        heads: Sequence[Heads],
+        cache: Cache,
+        sinks: Value | None,
     ) -> Attended:
         """`heads` are Q, K and V, or all three packed, and rotated unless the node does that."""
-        b, step, dtype = self.b, self.step, self.step.plan.target.dtype
+        b, step = self.b, self.step
         query, *new = (x.by_token() for x in heads)
-        buffers = cache.buffers
         if kernel.keys == "sliced":
-            # A float copy of an int8 cache. The node sees the step rounded, as later steps will.
-            live = (b("Slice", part, [0], self._total(kernel), [2]) for part in buffers)
-            buffers = tuple(b.cast(x, dtype) for x in live)
-            new = [b.cast(x, dtype) for x in new]
-        elif not kernel.writes:
+            return Attended(self._over_a_copy(kernel, tests, query, new, cache, sinks))
+        if not kernel.writes:
             width = self.group.kv_heads * self.group.head_dim
             new = [b("Slice", query, [0, 0], [0, width], [1, 2])] * 2
         # A branch works out its own counts, which then cost a step of one token nothing.
         own = step if kernel.single else step.here()
-        counts = own.shared(Gqa, self.group).counts(kernel)
-        rows, *present = self._node(kernel, [query, *new], buffers, counts, sinks)
+        counts, total = (
+            own.shared(Gqa, self.group).counts(kernel),
+            self._scalar(self._total(kernel)),
+        )
+        rows, *present = self._node(kernel, [query, *new], cache.buffers, counts, total, sinks)
         if kernel.shifts and kernel.counts_pads:  # the results of pads are not written
-            rows = b("Where", b("Unsqueeze", own.is_real(), [2]), rows, b.const(0.0, dtype))
+            zero = b.const(0.0, step.plan.target.dtype)
+            rows = b("Where", b("Unsqueeze", own.is_real(), [2]), rows, zero)
         return Attended(rows, present=tuple(present))
 
+    def _over_a_copy(
+        self,
+        kernel: GqaKernel,
+        tests: Tests,
+        query: Value,
+        new: Sequence[Value],
+        cache: Cache,
+        sinks: Value | None,
+    ) -> Value:
+        """The node appends the step again, to a ring's last keys in order or to a live prefix."""
+        b, step = self.b, self.step.here()
+        own = step.shared(Gqa, self.group)
+        if self.planned.update == "ring":
+            shared, table = self._window(tests), step.shared(Table, self.group)
+            past = [b("Gather", each, shared["rows"]) for each in cache.tables]
+            new = new or [table.new_rows(each) for each in cache.tables]
+            counts: _Counts = shared["last"], shared["new"]
+            total = own._scalar(own._window_total())
+        else:
+            past = [b("Slice", part, [0], self._total(kernel), [2]) for part in cache.buffers]
+            counts, total = own.counts(kernel), self._scalar(self._total(kernel))
+        if self.planned.int8:  # the node sees the step rounded, as later steps will
+            past, new = ([b.cast(x, step.plan.target.dtype) for x in xs] for xs in (past, new))
+        rows, *present = self._node(kernel, [query, *new], past, counts, total, sinks)
+        # ORT never frees an output that nothing reads.
+        batch = b("Min", *(b("Shape", each, end=1) for each in present))
+        width = self.group.heads * self.group.head_dim
+        return b("Reshape", rows, b("Concat", batch, [-1, width], axis=0))
+
     @once
-    def counts(self, kernel: GqaKernel) -> tuple[Value, Value | None]:
+    def _window_slots(self) -> Value:
+        """How many of a ring's keys the copy has room for, on the host."""
+        b, step = self.b, self.step
+        most = b.const([self.planned.facts.window - 1])
+        if total := step.furthest_end():
+            most = b("Min", most, b("Sub", total, step.size))
+        return b("Max", most, 1)
+
+    @once
+    def _window_total(self) -> Value:
+        return self.b("Add", self._window_slots(), self.step.size)
+
+    @once
+    def _window(self, tests: Tests) -> Mapping[str, Value]:
+        """The table's `rows` of the keys before the step, and the node's counts."""
+        b = self.b
+
+        def build() -> dict[str, tuple[Value, Element]]:
+            step = self.step.here()
+            slots, size = step.shared(Gqa, self.group)._window_slots(), step.on_device(step.size)
+            held = b("Min", step.start, step.on_device(slots))
+            first = b("Unsqueeze", b("Sub", step.start, held), [1, 2])
+            rows = step.shared(Table, self.group).rows(b("Add", first, counting(b, 0, slots)))
+            end = b("Add", held, size)
+            last, new = (b.cast(x, "i32") for x in (b("Sub", end, 1), b("Sub", end, held)))
+            return {"rows": (rows, "i64"), "last": (last, "i32"), "new": (new, "i32")}
+
+        return only_if(b, self.step.shared(Keys, self.group).passes(tests), build)
+
+    @once
+    def counts(self, kernel: GqaKernel) -> _Counts:
         """Each row's last slot that holds a token, and its new tokens if the kernel counts them."""
         b, step = self.b, self.step
         if kernel.single and kernel.writes:
@@ -67,7 +134,8 @@ class Gqa(GroupPart):
         kernel: GqaKernel,
         operands: Sequence[Value],
         cache: Sequence[Value],
-        counts: tuple[Value, Value | None],
+        counts: _Counts,
+        total: Value,
         sinks: Value | None,
     ) -> list[Value]:
         """The result in the shape of Q, then the cache after the step unless it is read-only."""
@@ -83,7 +151,7 @@ class Gqa(GroupPart):
             *(*operands, None, None)[:3],
             *cache,
             counts[0],
-            self._scalar(self._total(kernel)),
+            total,
             *(self._whole_tables(rope) if rope else (None, None)),
             None,  # position_ids
             self._bias(kernel) if kernel.masked else None,

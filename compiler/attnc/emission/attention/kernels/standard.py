@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from attnc.emission.attention.kernels.key_tiles import KeyTiles
 from attnc.emission.attention.kernels.products import Products
@@ -25,7 +26,10 @@ class Attended:
 
 @dataclass(frozen=True)
 class KernelEmitter:
-    """Q, K and V are [rows, heads, length, head_dim]."""
+    """Q, K and V are [rows, heads, length, head_dim], or by token [rows, length, heads, head_dim].
+
+    Tiles are expanded as they are gathered, and by token folded too.
+    """
 
     b: Builder
     group: Group
@@ -48,7 +52,11 @@ class KernelEmitter:
     ) -> Attended:
         b, group = self.b, self.group
         present: tuple[Value, ...] = ()
-        if self.kernel.expanded:
+        if self.kernel.by_token:
+            of_query, of_keys = ([0, 0, count * group.head_dim] for count in self._heads().values())
+            query = b("Reshape", query, of_query)
+            key, value = (b("Reshape", x, of_keys) for x in (key, value))
+        if self.kernel.expanded and self.kernel.keys != "tiles":
             key, value = map(self._for_each_head, (key, value))
         if self.kernel.operator == "MatMul":
             assert mask, "plain operators have no rule of their own"
@@ -74,9 +82,21 @@ class KernelEmitter:
             result = b("Transpose", result, perm=[0, 2, 1, 3])
         return Attended(result, scores, present)
 
+    def _heads(self) -> dict[str, Any]:
+        """As the operator sees them."""
+        group, kernel = self.group, self.kernel
+        return {
+            "q_num_heads": group.kv_heads if kernel.folded else group.heads,
+            "kv_num_heads": group.heads if kernel.expanded else group.kv_heads,
+        }
+
     def _fold(self, query: Value, width: int) -> Value:
         shape = [0, self.group.kv_heads, -1, width]
-        return self.b("Reshape", query, shape) if self.kernel.folded else query
+        return (
+            self.b("Reshape", query, shape)
+            if self.kernel.folded and not self.kernel.by_token
+            else query
+        )
 
     def _with_sinks(
         self,
@@ -122,6 +142,7 @@ class KernelEmitter:
             scale=float(group.scale),
             softcap=float(group.softcap) if group.softcap else None,
             qk_matmul_output_mode=SCORES.index(group.scores) if group.scores else None,
+            **(self._heads() if self.kernel.by_token else {}),
         )
         scores = self._widen(rest.pop()) if group.scores else None
         if mask and mask.seen and self.kernel.zeroes_empty_rows:

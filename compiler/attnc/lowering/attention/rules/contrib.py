@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from attnc.backends.kernels import WIDEST_FLASH_HEAD, GqaUse
+from attnc.ir import masks
 from attnc.lowering.attention.presets import fuses_rope
 from attnc.lowering.attention.rules.static import is_exact
-from attnc.lowering.attention.schedule import ContribKernels, GqaKernel, GroupPlan
+from attnc.lowering.attention.schedule import ContribKernels, GqaKernel, GroupPlan, When
 from attnc.lowering.rules import Phase, Rule
 from attnc.planning.decisions import Obstacle, lacks, without_contrib
 from attnc.planning.forms import gqa_cannot_express, gqa_takes_bias
 from attnc.planning.request import Request
+
+_WINDOW_NEEDS = ("gqa", "gqa_window", "gqa_padded_steps")
 
 
 def _kernel(request: Request, planned: GroupPlan) -> GqaKernel:
@@ -57,7 +60,9 @@ def _needs(request: Request, planned: GroupPlan) -> list[str]:
     return [name for name, is_used in used.items() if is_used]
 
 
-def _slower(request: Request, planned: GroupPlan, *, single: bool) -> Iterator[Obstacle]:
+def _slower(
+    request: Request, planned: GroupPlan, *, single: bool, writes: bool = True, biased: bool = False
+) -> Iterator[Obstacle]:
     group = planned.group
     use = GqaUse(
         single_query=single,
@@ -67,6 +72,8 @@ def _slower(request: Request, planned: GroupPlan, *, single: bool) -> Iterator[O
         softcap=group.softcap is not None,
         sinks=planned.sinks,
         int8=planned.int8,
+        writes=writes,
+        biased=biased,
     )
     yield from ((True, reason) for reason in request.backend.against_gqa(request.target, use))
 
@@ -116,9 +123,13 @@ def _write_several(request: Request, planned: GroupPlan) -> GroupPlan:
     return _with(request, planned, ["gqa_padded_steps"], decode=one, prefill=several)
 
 
+def _reader_needs_bias(planned: GroupPlan) -> bool:
+    return _one_token_needs_bias(planned) or (planned.update == "ring" and not is_exact(planned))
+
+
 def _reader_needs(request: Request, planned: GroupPlan) -> list[str]:
     reading = "gqa_shared_kv" if planned.int8 else "gqa_read_only"
-    return [*_needs(request, planned), reading, "gqa_bias"]
+    return [*_needs(request, planned), reading, *["gqa_bias"] * _reader_needs_bias(planned)]
 
 
 def _against_reading(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
@@ -128,16 +139,42 @@ def _against_reading(request: Request, planned: GroupPlan) -> Iterator[Obstacle]
     yield ring and planned.facts.kept, "the ring keeps its first tokens"
     # The node insists on copying an int8 cache, which is cheap only for a ring.
     yield planned.int8 and not ring, "it would copy the whole int8 buffer"
-    yield request.no_branches
-    yield from _slower(request, planned, single=True)
+    if not ring:  # whose phases have two nodes in any case
+        yield request.no_branches
+    yield from _slower(
+        request, planned, single=True, writes=False, biased=_reader_needs_bias(planned)
+    )
     yield from lacks(request, *_reader_needs(request, planned))
 
 
 def _read_one(request: Request, planned: GroupPlan) -> GroupPlan:
-    masked = _one_token_needs_bias(planned) or (planned.update == "ring" and not is_exact(planned))
-    kernel = _kernel(request, planned)
+    kernel, masked = _kernel(request, planned), _reader_needs_bias(planned)
     kernel = replace(kernel, masked=masked, writes=False, read_only=not planned.int8)
     return _with(request, planned, _reader_needs(request, planned), reader=kernel)
+
+
+def _against_window(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
+    kinds = masks.blocks_of(planned.group.mask)
+    yield planned.facts.kept, "the ring keeps its first tokens"
+    yield _one_token_needs_bias(planned), "the group has a bias, or a mask that is not a window"
+    yield any(isinstance(kind, masks.Prefix) for kind in kinds), "the mask has a prefix"
+    yield request.no_branches
+    yield from _slower(request, planned, single=False)
+    yield from lacks(request, *_WINDOW_NEEDS)
+
+
+def _attend_in_window(request: Request, planned: GroupPlan) -> GroupPlan:
+    kernel = GqaKernel(
+        "window",
+        "GroupQueryAttention",
+        masked=False,
+        keys="sliced",
+        writes=False,
+        counts_pads=True,
+        window=planned.facts.window,
+        when=When(without_blocks=True) if masks.blocks_of(planned.group.mask) else None,
+    )
+    return _with(request, planned, _WINDOW_NEEDS, window=kernel)
 
 
 def _with_null_sinks(request: Request, planned: GroupPlan) -> GroupPlan:
@@ -155,6 +192,7 @@ def _rule(
     rewrite: Callable[[Request, GroupPlan], GroupPlan],
     against: Callable[[Request, GroupPlan], Iterator[Obstacle]],
     phase: Phase,
+    match: Callable[[GroupPlan], bool] = lambda planned: planned.update != "append",
 ) -> Rule[GroupPlan]:
     def obstacles(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
         yield request.spec.cache.form != "auto", f"the {planned.form} form was asked for"
@@ -164,7 +202,7 @@ def _rule(
         yield from against(request, planned)
         yield without_contrib(request)
 
-    return Rule(name, benefit, rewrite, phase, lambda p: p.update != "append", obstacles)
+    return Rule(name, benefit, rewrite, phase, match, obstacles)
 
 
 RULES: tuple[Rule[GroupPlan], ...] = (
@@ -188,6 +226,14 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         _read_one,
         _against_reading,
         "decode",
+    ),
+    _rule(
+        "gqa_window_prefill",
+        "for several tokens of text, GroupQueryAttention's own window replaces a ring's mask",
+        _attend_in_window,
+        _against_window,
+        "prefill",
+        lambda planned: planned.update == "ring",
     ),
     # With a float cache it is the other way round.
     Rule(

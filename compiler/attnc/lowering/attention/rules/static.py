@@ -126,6 +126,21 @@ def _against_products(request: Request, planned: GroupPlan) -> Iterator[Obstacle
     yield not few, "the kernel divides the keys among thread blocks itself"
 
 
+def _slice_for_sinks(request: Request, planned: GroupPlan) -> GroupPlan:
+    def sliced(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+        return tuple(replace(k, keys="prefix") if k.keys == "all" else k for k in kernels)
+
+    # The last decode kernel is the one that would take a buffer in place.
+    decode, prefill = planned.schedule.decode[-1:], planned.schedule.prefill
+    return planned.scheduled(decode=sliced(decode), prefill=sliced(prefill))
+
+
+def _against_by_token(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
+    yield planned.plain, "plain operators stand in for Attention"
+    yield planned.sinks, "sinks widen each head"
+    yield planned.uses("zero_empty_rows"), "a Where gives zeros to a query that sees no key"
+
+
 def settle_phases(request: Request, planned: GroupPlan) -> GroupPlan:
     """Without branches, one node serves both phases if they have the same kernel."""
     one, several = planned.schedule.decode[0], planned.schedule.prefill[0]
@@ -175,5 +190,24 @@ RULES: tuple[Rule[GroupPlan], ...] = (
         match=_static,
         obstacles=_against_products,
         requires=("scores_raw",),
+    ),
+    Rule(
+        "tiles_by_token",
+        "tiles are gathered token by token, so the kernel transposes nothing",
+        lambda _, p: p.changed("prefill", by_token=True),
+        phase="prefill",
+        match=lambda p: p.schedule.prefill[0].keys == "tiles",
+        obstacles=_against_by_token,
+    ),
+    Rule(
+        "live_sinks",
+        "sinks need a copy of K and V, so only the filled part is copied",
+        _slice_for_sinks,
+        match=lambda p: p.schedule.static and p.sinks and p.update != "ring",
+        obstacles=lambda request, p: [
+            (p.group.scores, "the group gives its scores"),
+            (request.io == "explicit", "no input's shape bounds the length"),
+            (request.needs("graph_capture"), "under capture, the mask is as long as the buffer"),
+        ],
     ),
 )
