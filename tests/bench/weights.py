@@ -13,8 +13,8 @@ from attnc.frontend.load import load
 from attnc.resources import SPECS
 from attnc.tables import table
 from tests.bench.meters import ATTNC, measured
-from tests.bench.models import write_random_weights
-from tests.bench.peer import builder_command
+from tests.bench.models import checkpoint, write_random_weights
+from tests.bench.peer import CACHE, builder_command
 
 SMOLLM2 = SPECS / "smollm2.kv"
 
@@ -36,10 +36,10 @@ def generate(folder, vocab, hidden, mlp, layers):
 
 
 def against_the_builder(scratch, repeats):
-    checkpoint, out = locate(load(SMOLLM2, {}).model.checkpoint), scratch / "out"
-    ours = [*ATTNC, "compile", SMOLLM2, "--weights", checkpoint, "-o", out]
+    source, out = locate(load(SMOLLM2, {}).model.checkpoint), scratch / "out"
+    ours = [*ATTNC, "compile", SMOLLM2, "--weights", source, "-o", out]
     cases = {
-        "genai model builder": lambda: fresh(builder_command(checkpoint, out), out),
+        "genai model builder": lambda: fresh(builder_command(source, out), out),
         "attnc compile": lambda: fresh(ours, out),
         "again, up to date": lambda: measured(ours),
         "again, another form": lambda: measured([*ours, "--form", "maskless"]),
@@ -52,6 +52,27 @@ def against_the_builder(scratch, repeats):
         ratio = taken / seconds["genai model builder"]
         peak = max(run[name].peak_mib for run in runs)
         yield [name, f"{taken:.2f}", f"{ratio:.2f}", f"{peak:.0f}"]
+
+
+def quantising(scratch, _):
+    """Both exporters, from nothing. attnc's digest of the checkpoint is not remembered."""
+    source, out = checkpoint("qwen3", CACHE / "qwen3"), scratch / "out"
+    ours = [
+        *ATTNC,
+        "compile",
+        source / "model.kv",
+        "--weights",
+        source,
+        "--quant",
+        "int4",
+        "-o",
+        out,
+    ]
+    costs = {"attnc compile": measured(ours, XDG_CACHE_HOME=str(scratch))}
+    costs["genai model builder"] = fresh(builder_command(source, out, "int4"), out)
+    yield ["Qwen3-0.6B, int4", "CPU seconds", "peak MiB"]
+    for name, cost in costs.items():
+        yield [name, f"{cost.cpu_seconds:.1f}", f"{cost.peak_mib:.0f}"]
 
 
 def memory(scratch, _):
@@ -81,7 +102,7 @@ def growth(scratch, repeats):
 
 
 if __name__ == "__main__":
-    parts = {"builder": against_the_builder, "memory": memory, "growth": growth}
+    parts = {"builder": against_the_builder, "int4": quantising, "memory": memory, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)

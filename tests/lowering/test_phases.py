@@ -8,12 +8,15 @@ import pytest
 import attnc
 from attnc.commands.plan import plan
 from attnc.emission.decoder import decoder_graph
+from attnc.ir.program import Attend
+from attnc.lowering.phases import Program
 from attnc.resources import SPECS
 
 READY = sorted(path.stem for path in SPECS.glob("*.kv"))
 OPERATORS = {"Attention": "Attention", "GroupQueryAttention": "GroupQueryAttention"}
 VARIANTS = [
     {"contrib": True},
+    {"quant": "int4", "provider": "cpu", "dtype": "f32"},
     {"form": "internal"},
     {"form": "gqa"},
     {"provider": "cuda", "dtype": "f16", "quant": "int4"},
@@ -33,7 +36,8 @@ def emitted(graph):
 def planned_nodes(planned, own):
     """The same, from the plan alone."""
     wanted = Counter()
-    for program in planned.phases.programs:
+    tail = (t.op.layer for t in planned.phases.tail if isinstance(t.op, Attend))
+    for program in [Program("tail")] if own.layer in tail else planned.phases.programs:
         if program.phase or own.dispatch == "none":
             phases = writers = [own.phases[program.phase or "prefill"]]
         else:
@@ -87,7 +91,9 @@ def test_cuda_branches_once_at_the_top():
     assert not branches(top.attributes["then_branch"])
 
 
-@pytest.mark.parametrize("options", [{}, {"provider": "cuda", "dtype": "f16", "quant": "int4"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"quant": "int4"}, {"provider": "cuda", "dtype": "f16", "quant": "int4"}]
+)
 def test_no_weight_that_ort_packs_is_multiplied_twice(options):
     graph = decoder_graph(plan(SPECS / "mistral.kv", **options))
     sources = {n.outputs[0]: n.inputs[0] for n in graph.all_nodes() if n.op == "Identity"}

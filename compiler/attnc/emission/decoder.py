@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,11 @@ from attnc.emission.attention.layer import Attention
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.ops.recurrent import Recurrent
 from attnc.emission.ops.tensors import TensorEmitter, scope_of
+from attnc.emission.ops.weights import Weights
 from attnc.emission.step import Step
 from attnc.ir import program as p
 from attnc.ir.recurrent import Convolve, Recur
+from attnc.lowering.attention.schedule import SINGLE
 from attnc.lowering.phases import Program
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import Instruction, PackedAttend
@@ -48,7 +51,11 @@ def _branch(
 
     def run(program: Program) -> list[Value]:
         # A program of one phase finds its own place, so that its counts stay on the host.
-        own = _ProgramEmitter(Step(b, step.plan, program.phase) if program.phase else step, emitter)
+        placed = Step(b, step.plan, program.phase) if program.phase else step.here()
+        ops = copy.copy(emitter)
+        if program.integer:
+            ops.weights = Weights(b, step.plan.storage, integer=True)
+        own = _ProgramEmitter(placed, ops)
         own.run(tensors)
         b.current.declared.sort(key=lambda pair: order.setdefault(pair[1].name, len(order)))
         return [*(own.values[x] for x in handed), *(value for value, _ in b.current.declared)]
@@ -57,6 +64,8 @@ def _branch(
     then, otherwise = (b.body(each.name, partial(run, each), program=True) for each in programs)
     assert programs[0].when
     fits = step.holds(programs[0].when)
+    if programs[0].phase == "prefill":  # a large batch has many tokens even as it decodes
+        fits = b("And", fits, b("Not", step.holds(SINGLE)))
     results = b.several("If", len(then.outputs), fits, then_branch=then, else_branch=otherwise)
     for value, (_, output) in zip(results[len(handed) :], then.declared, strict=True):
         assert output.element and output.shape

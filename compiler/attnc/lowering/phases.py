@@ -19,11 +19,15 @@ TOP_BRANCH = "top_branch"
 
 @dataclass(frozen=True)
 class Program:
-    """The decoder for the steps `when` a test holds. Without a `phase`, it serves both."""
+    """The decoder for the steps `when` a test holds. Without a `phase`, it serves both.
+
+    An `integer` one multiplies by int8 rows that it makes from the quantised blocks.
+    """
 
     name: str
     phase: Phase | None = None
     when: When | None = None
+    integer: bool = False
 
 
 @dataclass(frozen=True)

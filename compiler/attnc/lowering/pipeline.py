@@ -17,6 +17,7 @@ from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.layouts import BrowserLayout
+from attnc.lowering.long_prompts import LONG_PROMPTS, plan_long_prompts
 from attnc.lowering.phases import TOP_BRANCH, plan_phases
 from attnc.lowering.plan import Plan
 from attnc.lowering.program import LoweredModel
@@ -75,6 +76,7 @@ NAMES = (
     RING,
     PAIRED_LATENTS,
     TOP_BRANCH,
+    LONG_PROMPTS,
     *(r.name for r in RULES),
     *(r.name for r in attention.RULES),
 )
@@ -94,6 +96,7 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
     lowered = _lower_model(request, groups, logits, step)
     lowered = layout.fit(lowered) if layout else lowered
     phases, top_branch = plan_phases(request, lowered)
+    lowered, phases = plan_long_prompts(request, lowered, phases, browser=layout is not None)
 
     largest = step_limits(request, lowered)
     from_recurrences = recurrence_capabilities(request)

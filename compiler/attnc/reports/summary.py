@@ -145,6 +145,7 @@ def contrib(plan: Plan) -> Iterator[str]:
         "linear_attention": "LinearAttention",
         "causal_conv": "CausalConvWithState",
         "matmul_nbits": "MatMulNBits",
+        "integer_product": "MatMulIntegerToFloat",
         "moe": "MoE",
         "qmoe": "QMoE",
         "gather_quantized": "GatherBlockQuantized",
