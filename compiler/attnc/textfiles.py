@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from attnc import limits
 from attnc.diagnostics import Source, Span, error
@@ -29,17 +30,22 @@ def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
         raise error(f"cannot read `{path}`: {reason}") from None
     if len(data) > limit:
         raise error(f"`{path}` is larger than the limit of {limit // 1024:,} KiB")
-    # Windows PowerShell's `>` writes UTF-16, always with a byte-order mark.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8")
+        text = decode(data)[0]
     except UnicodeDecodeError as problem:
+        data = problem.object
         line = data.count(b"\n", 0, problem.start) + 1
         raise error(
             f"`{path}` is not UTF-8 text: line {line} has the byte 0x{data[problem.start]:02x}",
             hint="save the file as UTF-8",
         ) from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes) -> tuple[str, str]:
+    """The text and its encoding, which is UTF-8 unless a byte-order mark says otherwise."""
+    text, encoding = webencodings.decode(data, webencodings.UTF8, errors="strict")
+    return text, encoding.codec_info.name
 
 
 def rewrite_text(path: StrPath, text: str) -> None:

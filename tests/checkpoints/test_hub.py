@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlparse
@@ -13,7 +14,6 @@ from huggingface_hub import constants
 
 import attnc
 from attnc import AttncError
-from attnc.checkpoints import hub as client
 from attnc.checkpoints.locate import locate, pinned_revision
 from attnc.ir.model import Checkpoint
 from tests.support.adapters import tuned
@@ -33,6 +33,10 @@ class Handler(BaseHTTPRequestHandler):
             status, headers["X-Error-Code"] = 404, "RevisionNotFound"
         elif hub.refusal:
             status, headers["X-Error-Code"] = hub.refusal
+        elif "/tree/" in path:
+            held = contents(hub.folder).items()
+            files = [{"type": "file", "path": n, "size": len(c), "oid": "0" * 40} for n, c in held]
+            body = json.dumps(files).encode()
         elif path.startswith("/api/"):
             files = [{"rfilename": name} for name in contents(hub.folder)]
             body = json.dumps({"id": "owner/model", "sha": hub.commit, "siblings": files}).encode()
@@ -57,7 +61,7 @@ def hub(handmade, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.requests, server.refusal = handmade.folder, [], None
     server.commit, server.busy = COMMIT, None
-    monkeypatch.setattr(client, "_PAUSES", (0, 0))
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     url = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": url,
@@ -75,6 +79,11 @@ def hub(handmade, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+def forget_the_listing(handmade):
+    shutil.rmtree(handmade.root / "cache")
+    shutil.rmtree(handmade.root / "hub/models--owner--model/trees")
 
 
 def test_only_what_a_compile_needs_is_downloaded(handmade, hub):
@@ -125,7 +134,7 @@ def test_a_cached_model_needs_no_request(hub):
 
 def test_offline_a_model_that_another_program_cached_is_used(handmade, hub, monkeypatch):
     folder = locate(hub.checkpoint)
-    shutil.rmtree(handmade.root / "cache")
+    forget_the_listing(handmade)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(hub.checkpoint) == folder
 
@@ -134,7 +143,7 @@ def test_offline_a_model_that_another_program_cached_is_used(handmade, hub, monk
 def test_a_whole_cache_is_used_whatever_the_hub_says(handmade, hub, refusal):
     handmade.shard()
     folder = locate(hub.checkpoint)
-    shutil.rmtree(handmade.root / "cache")
+    forget_the_listing(handmade)
     hub.refusal = refusal
     assert locate(hub.checkpoint) == folder
     (folder / "part-1.safetensors").unlink()
@@ -143,7 +152,7 @@ def test_a_whole_cache_is_used_whatever_the_hub_says(handmade, hub, refusal):
     assert "None" not in str(raised.value)
 
 
-@pytest.mark.parametrize("request_for", ["/api/", "config.json", "model.safetensors"])
+@pytest.mark.parametrize("request_for", ["/tree/", "config.json", "model.safetensors"])
 def test_a_busy_hub_is_asked_again(handmade, hub, request_for):
     hub.busy = request_for
     assert contents(locate(hub.checkpoint)) == contents(handmade.folder) and hub.busy is None
@@ -194,7 +203,7 @@ def test_the_disk_is_checked_before_the_download(handmade, hub, refused, monkeyp
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**6, free=10**5))
     with refused():
         locate(hub.checkpoint)
-    assert not (handmade.root / "hub").exists()
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
 
 
 @pytest.mark.parametrize("location", ["./gone", "model.kv"], ids=["missing", "file"])

@@ -15,7 +15,7 @@ import pytest
 import attnc
 from attnc.commands import compile as command
 from attnc.commands.plan import plan
-from attnc.output import standin, system
+from attnc.output import standin
 from tests.support.handmade import contents
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
@@ -150,8 +150,7 @@ def test_recompiling_a_loaded_model_by_windows_rules(handmade, states, monkeypat
     assert contents(handmade.out) == states[1] and not litter(handmade)
 
 
-def test_without_a_lock_on_the_folder_as_on_windows(handmade, states, monkeypatch):
-    monkeypatch.setattr(system, "_lock", lambda _: None)
+def test_without_a_swap_as_on_windows(handmade, states, monkeypatch):
     monkeypatch.setattr(standin, "exchange", no_exchange)
     attnc.compile(handmade.spec, handmade.out, **NEW)
     assert contents(handmade.out) == states[1] and not litter(handmade)

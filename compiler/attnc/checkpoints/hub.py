@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from attnc.checkpoints import memo, peft
 from attnc.checkpoints.disk import require_space
@@ -21,29 +20,26 @@ from attnc.ir.model import Checkpoint
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (*CONFIGS, *PROCESSOR_CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
-_PAUSES = (0.5, 2.0)  # seconds before each further try
-_Result = TypeVar("_Result")
 
 
 def fetch(checkpoint: Checkpoint, *, weights: bool) -> Path:
     """The snapshot's folder. A revision that is already whole in the cache needs no network."""
     hub_id, revision = checkpoint.location, checkpoint.revision
     cached = _cached(hub_id, revision)
-    listed = _listed(hub_id, cached)
-    if cached and listed and not _absent(cached, listed, weights):
-        usable = True
-        if not (weights and _absent_notices(cached, listed)):
-            return cached
-    else:
-        # Another tool filled the cache, and may have left files out. Only the hub can tell.
-        usable = bool(cached and not listed and (not weights or _has_weights(cached)))
-    try:
-        with _explained(hub_id, revision, checkpoint.span):
-            return _retried(lambda: _complete(checkpoint, cached, usable, weights))
-    except AttncError:
-        if cached and usable:
-            return cached
-        raise
+    # Asking the client would take longer, to import, than a compile with nothing to do.
+    whole = memo.recall(_key(hub_id, cached, weights)) if cached else None
+    if cached and whole and not _absent(cached, whole):
+        return cached
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    with _explained(hub_id, revision, checkpoint.span):
+        if cached:
+            with suppress(RevisionNotFoundError):  # the branch's history was rewritten
+                return _complete(checkpoint, cached.name, weights)
+            held = [path.name for path in cached.iterdir()]
+            if (needed := _weight_files(cached, held)) and not _absent(cached, needed):
+                return cached
+        return _complete(checkpoint, revision, weights)
 
 
 def pinned_revision(hub_id: str, revision: str | None) -> str:
@@ -53,7 +49,7 @@ def pinned_revision(hub_id: str, revision: str | None) -> str:
     if cached := _cached(hub_id, revision):
         return cached.name
     with _explained(hub_id, revision, None):
-        return _retried(lambda: _listing(hub_id, revision))[0]
+        return _download(hub_id, revision, _SMALL_FILES).name
 
 
 def _cached(hub_id: str, revision: str | None) -> Path | None:
@@ -66,113 +62,65 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
     return None
 
 
-def _listed(hub_id: str, snapshot: Path | None) -> list[str] | None:
-    return memo.recall(f"files of {hub_id} at {snapshot.name}") if snapshot else None
+def _key(hub_id: str, snapshot: Path, weights: bool) -> str:
+    return f"files of {hub_id} at {snapshot.name}: {weights}, {_SMALL_FILES}"
 
 
-def _absent_notices(snapshot: Path, listed: list[str]) -> list[str]:
-    """The licence and the model card, which a compile passes on but can do without."""
-    return [n for n in listed if (n == CARD or is_licence(n)) and not (snapshot / n).exists()]
+def _complete(checkpoint: Checkpoint, revision: str | None, weights: bool) -> Path:
+    """Download what the snapshot lacks: first the small files, which say what else is needed."""
+    from huggingface_hub import constants, errors, get_cached_repo_tree
 
-
-def _has_weights(snapshot: Path) -> bool:
-    names = [path.name for path in snapshot.iterdir()]
-    return any(n.endswith(".safetensors") for n in names) and not _absent(snapshot, names, True)
-
-
-def _complete(checkpoint: Checkpoint, cached: Path | None, usable: bool, weights: bool) -> Path:
-    """Download what the cached snapshot lacks, or else the revision as the hub has it now."""
-    from huggingface_hub import errors
-
-    hub_id, revision = checkpoint.location, cached.name if cached else checkpoint.revision
+    hub_id = checkpoint.location
+    folder = _download(hub_id, revision, [*_SMALL_FILES, *[INDEX] * weights])
     try:
-        commit, sizes = _listing(hub_id, revision)
-    except errors.RevisionNotFoundError:
-        if usable or revision == checkpoint.revision:
-            raise
-        return _complete(checkpoint, None, False, weights)  # the branch's history was rewritten
-    if not any(n.endswith(".safetensors") if weights else n in _SMALL_FILES for n in sizes):
-        raise error(
-            f"`{hub_id}` has no {'safetensors file' if weights else 'config.json'}",
-            checkpoint.span,
-            other_format(sizes),
+        sizes = {
+            file.path: file.size for file in get_cached_repo_tree(hub_id, revision=folder.name)
+        }
+        listed = True
+    except errors.CachedRepoTreeNotFoundError:  # another tool filled the cache, and there is no hub
+        sizes, listed = {path.name: 0 for path in folder.iterdir()}, False
+    small = [name for name in sizes if name in _SMALL_FILES]
+    large = _weight_files(folder, sizes) if weights else []
+    if not (large if weights else small):
+        lacks = "safetensors file" if weights else "config.json"
+        raise error(f"`{hub_id}` has no {lacks}", checkpoint.span, other_format(sizes))
+    if absent := _absent(folder, large):
+        require_space(
+            Path(constants.HF_HUB_CACHE),
+            sum(sizes.get(name, 0) for name in absent),
+            f"downloading `{hub_id}`",
+            "free some space, or set HF_HUB_CACHE to a folder on a larger disk",
         )
-    folder = cached or _cached(hub_id, commit)
-    _require_room(hub_id, commit, _absent(folder, list(sizes), weights), sizes)
-    if not cached:
-        # The client records where a branch points when it is asked for a file of that branch.
-        folder = _download(hub_id, revision, _absent(None, list(sizes), weights)[0]).parent
-        if folder.name != commit:  # the branch has just moved
-            return _complete(checkpoint, folder, False, weights)
-    assert folder
-    for name in _absent(folder, list(sizes), weights):
-        _download(hub_id, commit, name)
-    shards = _absent(folder, list(sizes), weights)  # known only now that the index is here
-    _require_room(hub_id, commit, shards, sizes)
-    for name in shards:
-        _download(hub_id, commit, name)
-    memo.remember(f"files of {hub_id} at {commit}", list(sizes))
-    for name in _absent_notices(folder, list(sizes)) if weights else ():
-        _download(hub_id, commit, name)
+        if absent := _absent(_download(hub_id, folder.name, absent), absent):
+            raise ConnectionError(f"neither the hub nor its cache gives {absent[0]}")
+    notices = [name for name in sizes if weights and (name == CARD or is_licence(name))]
+    if _absent(folder, notices):
+        with suppress(OSError):  # a compile passes these on, but can do without
+            _download(hub_id, folder.name, notices)
+    if listed:
+        memo.remember(_key(hub_id, folder, weights), [*small, *large, *notices])
     return folder
 
 
-def _absent(folder: Path | None, listed: list[str], weights: bool) -> list[str]:
-    needed = [name for name in listed if name in _SMALL_FILES]
-    if weights and SINGLE in listed:
-        needed.append(SINGLE)
-    elif weights and INDEX in listed:
-        index = folder / INDEX if folder else None
-        needed += sorted(set(shard_map(index).values())) if index and index.exists() else [INDEX]
-    elif weights:
-        needed += [name for name in listed if re.fullmatch(r"[^/\\:]+\.safetensors", name)]
-    return [name for name in needed if not (folder and (folder / name).exists())]
+def _weight_files(folder: Path, listed: Collection[str]) -> list[str]:
+    if SINGLE in listed:
+        return [SINGLE]
+    if INDEX in listed:
+        return [INDEX, *sorted(set(shard_map(folder / INDEX).values()))]
+    return [name for name in listed if re.fullmatch(r"[^/\\:]+\.safetensors", name)]
 
 
-def _listing(hub_id: str, revision: str | None) -> tuple[str, dict[str, int | None]]:
-    from huggingface_hub import HfApi
-
-    info = HfApi().model_info(hub_id, revision=revision, files_metadata=True, timeout=30)
-    if not info.sha or not _COMMIT.fullmatch(info.sha):
-        raise ValueError("the hub named no commit")
-    return info.sha, {file.rfilename: file.size for file in info.siblings or ()}
+def _absent(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not (folder / name).exists()]
 
 
-def _require_room(
-    hub_id: str, commit: str, names: list[str], sizes: Mapping[str, int | None]
-) -> None:
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-
-    def size(name: str) -> int:  # mirrors leave the sizes out of their listings
-        url = hf_hub_url(hub_id, name, revision=commit)
-        return sizes.get(name) or get_hf_file_metadata(url).size or 0
-
-    require_space(
-        Path(constants.HF_HUB_CACHE),
-        sum(map(size, names)),
-        f"downloading `{hub_id}`",
-        "free some space, or set HF_HUB_CACHE to a folder on a larger disk",
-    )
-
-
-def _download(hub_id: str, revision: str | None, name: str) -> Path:
-    from huggingface_hub import hf_hub_download, utils
+def _download(hub_id: str, revision: str | None, names: Iterable[str]) -> Path:
+    from huggingface_hub import snapshot_download, utils
 
     if not (sys.stderr and sys.stderr.isatty()):
         utils.disable_progress_bars()  # type: ignore[attr-defined]
-    return Path(hf_hub_download(hub_id, name, revision=revision))
-
-
-def _retried(action: Callable[[], _Result]) -> _Result:
-    """The client gives up on the first answer that says that the hub is busy."""
-    for pause in _PAUSES:
-        try:
-            return action()
-        except Exception as cause:
-            if _status(cause) not in (429, 500, 502, 503, 504):
-                raise
-        time.sleep(pause)
-    return action()
+    patterns = [glob.escape(name) for name in names]
+    return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
 
 
 def _status(cause: BaseException) -> int | None:
@@ -183,7 +131,7 @@ def _status(cause: BaseException) -> int | None:
 @contextmanager
 def _explained(hub_id: str, revision: str | None, span: Span | None) -> Iterator[None]:
     """Turns the client's exceptions, whose classes vary with its HTTP library, into advice."""
-    from huggingface_hub import errors
+    from huggingface_hub import errors, is_offline_mode
 
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     try:
@@ -207,7 +155,7 @@ def _explained(hub_id: str, revision: str | None, span: Span | None) -> Iterator
         if isinstance(cause, OSError) and cause.filename:
             raise  # about a file in the cache, not about the network
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        if isinstance(cause, errors.OfflineModeIsEnabled):
+        if is_offline_mode():
             reason = "HF_HUB_OFFLINE is set, and the cache does not hold it"
         raise error(
             f"cannot download `{hub_id}`: {reason}",

@@ -6,9 +6,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from attnc.diagnostics import AttncError
-from attnc.textfiles import read_text
-
 CARD = "README.md"
 
 _FILE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([_-]\w{1,30})?(\.(md|txt|pdf))?", re.I)
@@ -27,12 +24,11 @@ def licence_files(folder: Path) -> dict[str, bytes]:
 def declared_licence(folder: Path) -> dict[str, str | list[str]]:
     """The licence's keys in the card's front matter. A card that cannot be read declares none."""
     import yaml
+    from huggingface_hub import metadata_load
 
-    with suppress(AttncError, yaml.YAMLError, RecursionError):
-        if matter := re.match(r"\s*---[ \t]*\n(.*?)\n---", read_text(folder / CARD), re.DOTALL):
-            data = yaml.load(matter[1], yaml.BaseLoader)  # every value stays a text
-            found = {key: data.get(key) for key in _KEYS if isinstance(data, dict)}
-            return {key: value for key, value in found.items() if value and _is_text(value)}
+    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        found = metadata_load(folder / CARD) or {}
+        return {key: found[key] for key in _KEYS if found.get(key) and _is_text(found[key])}
     return {}
 
 

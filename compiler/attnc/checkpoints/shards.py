@@ -1,7 +1,7 @@
 """Reads safetensors files in blocks.
 
-The safetensors library maps whole files and converts whole tensors, so the memory it uses follows
-the largest tensor. The format is only a JSON header and raw bytes, and is read here directly.
+The safetensors library either maps the file, so that memory follows the model's size, or reads a
+whole tensor for each block of it. So the format, a JSON header and raw bytes, is read here.
 """
 
 from __future__ import annotations

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Collection
 
 from attnc.diagnostics import Span, error
 from attnc.frontend.modules import File
 from attnc.syntax import tree
-
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+from attnc.textfiles import decode
 
 
 def with_pin(spec: File, original: bytes, targets: Collection[str], pin: str) -> bytes:
@@ -40,12 +38,12 @@ def with_pin(spec: File, original: bytes, targets: Collection[str], pin: str) ->
             )
         spans.add(literal.span)
 
-    encoding = _ENCODINGS.get(original[:2], "utf-8")
-    text = original.decode(encoding)
+    text, encoding = decode(original)
+    mark = original.removesuffix(text.encode(encoding))
     for span in sorted(spans, key=lambda span: -span.start):
         start = _offset(text, span)
         text = f'{text[:start]}"{pin}"{text[start + span.end - span.start :]}'
-    return text.encode(encoding)
+    return mark + text.encode(encoding)
 
 
 def _literal(spec: File, node: tree.Node) -> tree.Literal | None:

@@ -172,16 +172,19 @@ def claim(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Folder]:
     if os.path.lexists(path) and not path.is_dir():
         raise error(f"{path} is not a folder", hint="`-o` names the folder that holds the model")
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
-    with locked(path):
-        try:
-            remove_stale(path, _STAGE)  # which knows its links by the staged files
-            shutil.rmtree(path / _STAGE, ignore_errors=True)
-            yield Folder(path, _previous(path), frozenset(file.resolve() for file in inputs))
-        finally:
-            with uninterrupted(), suppress(OSError):
+    try:
+        with locked(path):
+            try:
+                remove_stale(path, _STAGE)  # which knows its links by the staged files
                 shutil.rmtree(path / _STAGE, ignore_errors=True)
-                for folder in made:
-                    folder.rmdir()
+                yield Folder(path, _previous(path), frozenset(file.resolve() for file in inputs))
+            finally:
+                with uninterrupted():
+                    shutil.rmtree(path / _STAGE, ignore_errors=True)
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def _previous(path: Path) -> manifest.Manifest | None:

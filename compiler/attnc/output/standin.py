@@ -18,7 +18,7 @@ from pathlib import Path
 
 from attnc import manifest
 from attnc.diagnostics import AttncError
-from attnc.output.system import MAY_SWAP, exchange, locked
+from attnc.output.system import LOCK, MAY_SWAP, exchange
 
 NEW = "new"  # the part of the stage that holds the files to move in
 
@@ -38,9 +38,8 @@ def stand_in(folder: Path, stage: Path, leave_out: Collection[str]) -> Iterator[
                 raise OSError("no swap, or too many files to link")
             twin = Path(tempfile.mkdtemp(prefix=_prefix(folder), dir=folder.parent))
             undo.callback(_remove, twin, folder, stage.name)
-            # A compile that arrives during the swap must wait, whichever folder it meets.
-            undo.enter_context(locked(twin))
             _link(stage / NEW, twin, ())
+            # The lock is linked too, so a compile that arrives during the swap still waits.
             _link(folder, twin, {folder / name for name in leave_out})
             exchange(folder, twin)
         except OSError:
@@ -92,7 +91,7 @@ def _remove(twin: Path, folder: Path, stage: str) -> None:
     shutil.rmtree(twin / stage, ignore_errors=True)
     with suppress(AttncError, OSError):
         own = set(manifest.read(twin)["files"]) - {manifest.FILE}
-        for name in (*own, manifest.FILE):
+        for name in (*own, LOCK, manifest.FILE):
             if (twin / name).parent.resolve().is_relative_to(twin):
                 (twin / name).unlink(missing_ok=True)
     _unlink_shared(twin, folder, folder / stage / NEW)

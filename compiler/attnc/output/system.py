@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import hashlib
 import os
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+LOCK = ".attnc-lock"
 MAY_SWAP = sys.platform != "win32"
 
 _AT_FDCWD = -100
@@ -22,40 +21,18 @@ _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder if need be, and wait until no other process holds it."""
-    descriptor = _lock(folder)
-    if descriptor is None:
-        from filelock import FileLock
+    """Make the folder if need be, and wait until no other process holds it.
 
-        name = hashlib.sha256(os.fsencode(folder)).hexdigest()
-        with FileLock(Path(tempfile.gettempdir()) / f"attnc-{name}.lock"):
-            folder.mkdir(parents=True, exist_ok=True)
-            yield
-        return
-    try:
-        yield
-    finally:
-        os.close(descriptor)
+    The lock lies in the folder, so that it holds for other users and containers too.
+    """
+    from filelock import FileLock  # slow to import
 
-
-def _lock(folder: Path) -> int | None:
-    """Locks the folder itself, which leaves no file behind. None where that cannot be done."""
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
+    with FileLock(folder / LOCK):
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except OSError:
-            os.close(descriptor)
-            return None
-        with suppress(FileNotFoundError):  # the holder may have swapped or removed the folder
-            if os.path.samestat(os.fstat(descriptor), folder.stat()):
-                return descriptor
-        os.close(descriptor)
+            yield
+        finally:
+            with uninterrupted(), suppress(OSError):  # on Windows, filelock removes it
+                (folder / LOCK).unlink()
 
 
 def exchange(one: Path, other: Path) -> None:
