@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from attnc.usercache import user_cache
 
 
 def recall(key: str) -> list[str] | None:
@@ -28,5 +29,4 @@ def remember(key: str, answer: list[str]) -> None:
 
 
 def _file(key: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "attnc" / hashlib.sha256(key.encode()).hexdigest()
+    return user_cache() / hashlib.sha256(key.encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import sys
@@ -65,6 +66,14 @@ def _root(
     """
 
 
+def _only(arguments: list[str]) -> typer.Typer:
+    """The application with just the command that is named, since typer is slow to build each."""
+    named = [command for command in app.registered_commands if [command.name] == arguments[:1]]
+    narrowed = copy.copy(app)
+    narrowed.registered_commands = named or app.registered_commands
+    return narrowed
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 refused or failed a check, 2 wrong usage."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -74,7 +83,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(encoding="utf-8" if local else None, errors="replace")
     try:
         with unwinding():
-            app(arguments, prog_name="attnc")
+            _only(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="attnc")
     except AttncError as refusal:
         show(refusal.diagnostics)
         sys.exit(1)

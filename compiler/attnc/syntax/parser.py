@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise, takewhile
 from typing import Any
@@ -15,6 +16,7 @@ from attnc.diagnostics import AttncError, Source, Span, error, raise_together
 from attnc.resources import GRAMMAR
 from attnc.syntax import mistakes, tree
 from attnc.syntax.builder import Builder
+from attnc.usercache import user_cache
 
 FORMAT = "1"
 
@@ -72,7 +74,12 @@ def _is_reader_label(token: Token) -> bool:
 @cache
 def _lark() -> Lark:
     grammar = (GRAMMAR / "kv.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", keep_all_tokens=True, transformer=Builder())
+    tables: str | bool = False  # Lark builds them anew if they are stale or cannot be kept
+    with suppress(OSError, RuntimeError):
+        user_cache().mkdir(parents=True, exist_ok=True)
+        tables = str(user_cache() / "parser-tables")
+    options = {"parser": "lalr", "lexer": "basic", "keep_all_tokens": True}
+    return Lark(grammar, cache=tables, transformer=Builder(), **options)
 
 
 def _check_format(source: Source) -> None:
