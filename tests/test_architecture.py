@@ -114,8 +114,8 @@ def test_only_the_backends_know_the_providers():
     assert found == []
 
 
-def test_each_heavy_library_has_one_home():
-    assert importers("onnx", "onnx_ir") == {"emission", "runtime"}  # which reads others' graphs
+def test_each_heavy_library_is_imported_only_where_it_belongs():
+    assert importers("onnx", "onnx_ir") == {"emission", "reports", "runtime"}
     assert importers("onnxruntime", "onnxruntime_genai") <= {"runtime"}
     assert importers("torch", "transformers") <= {"verification"}
 

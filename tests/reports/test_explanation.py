@@ -42,7 +42,7 @@ def test_the_memory_of_a_step(capsys):
     memory = json.loads(command(capsys, "explain", GEMMA, *flags, "--json")[1])["memory"]
     assert memory["host_weights"] == 262144 * 3840 * 2
     assert memory["caches"] == 2 * 2 * (40 * 8 * 1024 * 256 + 8 * 32768 * 512)
-    total = (memory["weights"] + memory["caches"] + memory["peak"]) / 2**30
+    total = (memory["weights"] + memory["caches"] + memory["reserved"]) / 2**30
     assert f"total: {total:.2f} GiB" in command(capsys, "explain", GEMMA, *flags)[1]
 
 

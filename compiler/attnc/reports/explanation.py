@@ -86,10 +86,11 @@ def _memory(plan: Plan, memory: Footprint) -> Iterator[str]:
     beside = f", and {size(memory.host_weights)} in host memory" if memory.host_weights else ""
     yield f"  weights: {size(memory.weights)}{beside}"
     yield f"  caches: {size(memory.caches)}"
-    if memory.peak is not None:
+    if memory.peak is not None and memory.reserved is not None:
         yield f"  peak of a step of {counted(memory.step or 0, 'token')}: {size(memory.peak)}"
-        total = size(memory.weights + memory.caches + memory.peak)
-        yield f"  total: {total}, and ORT's arena and the GPU's driver reserve more"
+        yield f"  what ORT's arena reserves for that step: {size(memory.reserved)}"
+        total = size(memory.weights + memory.caches + memory.reserved)
+        yield f"  total: {total}, and the GPU's driver takes some more"
     elif on_device:
         yield "  `--step N` adds the peak of a step of N tokens, such as your longest prompt."
 

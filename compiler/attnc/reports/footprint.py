@@ -34,6 +34,7 @@ class Footprint:
     """Bytes where the model runs, for one sequence. `host_weights` lie beside a separate device.
 
     `peak` is what a step of `step` tokens needs on top of the rest, if one was asked about.
+    `reserved` is what ORT takes from the device to serve that step, and so decides whether it fits.
     """
 
     weights: int
@@ -41,6 +42,7 @@ class Footprint:
     caches: int
     step: int | None
     peak: int | None
+    reserved: int | None
 
 
 def footprint(plan: Plan, step: int | None) -> Footprint:
@@ -53,15 +55,15 @@ def footprint(plan: Plan, step: int | None) -> Footprint:
                 f"`--step` estimates a GPU's memory, and the target is the {plan.backend.label}",
                 hint="choose a GPU target, or measure the peak here with `attnc bench`",
             )
-        return Footprint(plan.storage.bytes, 0, caches, None, None)
-    built, peak = graphs.build(plan), None
+        return Footprint(plan.storage.bytes, 0, caches, None, None, None)
+    built, peak, reserved = graphs.build(plan), None, None
     loaded = {name: loaded_bytes(graph) for name, graph in built.items()}
     on_host = loaded.pop(names.EMBEDDING) if plan.uses(HOST_EMBEDDING.name) else 0
     if step is not None:
-        from attnc.reports.peak import step_peak  # NumPy is slow to import
+        from attnc.reports.peak import step_memory  # ONNX is slow to import
 
-        peak = step_peak(plan, built[names.DECODER], step)
-    return Footprint(sum(loaded.values()), on_host, caches, step, peak)
+        peak, reserved = step_memory(plan, built[names.DECODER], step)
+    return Footprint(sum(loaded.values()), on_host, caches, step, peak, reserved)
 
 
 def _copies(state: State) -> int:

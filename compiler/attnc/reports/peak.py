@@ -14,7 +14,8 @@ from attnc.diagnostics import error
 from attnc.emission.graph import Graph, Node, Value
 from attnc.ir import masks
 from attnc.lowering.plan import Plan
-from attnc.reports.shapes import Sketch, UnknownShapeError, infer
+from attnc.reports.arena import Arena, Chunk
+from attnc.reports.inference import Inference, Tensor, UnknownShapeError
 
 BLOCK_TOKENS = 280  # an image of the usual size
 
@@ -22,10 +23,11 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _IN_PLACE = {"TensorScatter": (0,), "GroupQueryAttention": (1, 2)}  # outputs that are caches
 
 
-def step_peak(plan: Plan, decoder: Graph, length: int) -> int:
-    """Bytes beside the weights and the caches, with room for the whole capacity, at a batch of 1.
+def step_memory(plan: Plan, decoder: Graph, length: int) -> tuple[int, int]:
+    """The most bytes in use beside the weights and the caches, and what ORT reserves for them.
 
-    It is the larger of a first step's and a last step's, each with one block if a mask has blocks.
+    That is for a first step and then a last one, at a batch of 1 with room for the whole capacity.
+    Each has one block if a mask has blocks.
     """
     limits = plan.step_limits
     if length > (longest := limits.longest(plan.capacity)):
@@ -35,10 +37,13 @@ def step_peak(plan: Plan, decoder: Graph, length: int) -> int:
         raise error(f"this model takes at most {longest} tokens in a step, not {length}", hint=hint)
     ends = plan.capacity, limits.keys, limits.pairs and limits.pairs // length
     pasts = {0, min(filter(None, ends)) - length}
-    return max(_Run(plan).peak_of(decoder, _inputs(plan, decoder, n, length)) for n in pasts)
+    run = _Run(plan)
+    for past in sorted(pasts):
+        run.step(decoder, _inputs(plan, decoder, past, length))
+    return run.peak, run.arena.reserved + run.bound
 
 
-def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, Sketch]:
+def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, Tensor]:
     runs = [blocks for blocks in plan.model.blocks if isinstance(blocks, masks.Runs)]
     in_runs = {token for blocks in runs for token in blocks.tokens}
     ids = np.full((1, length), next(token for token in itertools.count() if token not in in_runs))
@@ -55,24 +60,28 @@ def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, S
         s.name: (1, s.shape[0], past, s.shape[2]) if s.update == "append" else (1, *s.shape)
         for s in plan.states
     }
-    sketches = {}
+    tensors = {}
     for value in decoder.inputs:
         assert value.element and value.shape
         shape = shapes.get(value.name, (1, length, *(n for n in value.shape if isinstance(n, int))))
         given = known.get(value.name)
-        sketches[value] = Sketch(shape, value.element) if given is None else Sketch.of(given)
-    return sketches
+        tensors[value] = Tensor(shape, value.element) if given is None else Tensor.of(given)
+    return tensors
 
 
 @dataclass(eq=False)
 class _Buffer:
+    """A `bound` one is the caller's, and lies outside the arena."""
+
     bytes: int
+    bound: bool = False
     holders: int = 0
+    chunk: Chunk | None = None
 
 
 @dataclass(frozen=True)
 class _Held:
-    sketch: Sketch
+    tensor: Tensor
     buffer: _Buffer
 
 
@@ -83,28 +92,33 @@ class _Run:
         self._plan = plan
         self._states = {state.name for state in plan.states}
         self._replaced = {state.output for state in plan.states if state.update == "replace"}
-        self._live = self._peak = 0
+        self._results: dict[Value, str] = {}
+        self._inference = Inference(plan.target.opset)
+        self.arena = Arena()
+        self._live = self._bound = self.peak = self.bound = 0
 
-    def peak_of(self, graph: Graph, inputs: Mapping[Value, Sketch]) -> int:
+    def step(self, graph: Graph, inputs: Mapping[Value, Tensor]) -> None:
         given = {
-            value: self._hold(_Held(x, _Buffer(0 if value.name in self._states else x.bytes)))
+            value: self._hold(_Held(x, _Buffer(0 if value.name in self._states else x.bytes, True)))
             for value, x in inputs.items()
         }
-        self._graph(graph, given)
-        return self._peak
+        self._results |= {value: value.name for value in graph.outputs}
+        for held in (*self._graph(graph, given), *given.values()):
+            self._release(held)
 
     def _graph(self, graph: Graph, outer: Mapping[Value, _Held]) -> list[_Held]:
         """Its outputs, which the caller must let go."""
         own: dict[Value, _Held] = {}
+        self._results |= {value: output.name for value, output in graph.declared}
         for constant in graph.inline:
             assert constant.value.element
             own[constant.value] = _Held(
-                Sketch.of(constant.data, constant.value.element), _Buffer(0)
+                Tensor.of(constant.data, constant.value.element), _Buffer(0)
             )
         for value in graph.stored:
             assert value.element
             sizes = tuple(n for n in value.shape or () if isinstance(n, int))
-            own[value] = _Held(Sketch(sizes, value.element), _Buffer(0))
+            own[value] = _Held(Tensor(sizes, value.element), _Buffer(0))
         made, scope = set(), ChainMap(own, dict(outer))
         reads = {id(node): list(dict.fromkeys(_read_by(node))) for node in graph.nodes}
         readers = Counter([*(x for each in reads.values() for x in each), *graph.outputs])
@@ -127,44 +141,62 @@ class _Run:
         self, node: Node, scope: Mapping[Value, _Held], unwritten: set[Value]
     ) -> list[tuple[Value, _Held]]:
         held = [scope[value] if value else None for value in node.inputs]
-        inputs = [each.sketch if each else None for each in held]
+        inputs = [each.tensor if each else None for each in held]
         assert held[0]
         try:
             if node.op == "If":
-                branch = "then_branch" if any(held[0].sketch.numbers) else "else_branch"
-                results = self._graph(node.attributes[branch], scope)
+                results = self._graph(self._branch(node, held[0].tensor), scope)
                 return [(v, r) for v, r in zip(node.outputs, results, strict=True) if v]
             if any(isinstance(attribute, Graph) for attribute in node.attributes.values()):
                 raise UnknownShapeError
-            sketches = infer(node, inputs)
+            tensors = self._inference.outputs(node, inputs)
         except UnknownShapeError:
             raise error(
                 f"a step's memory cannot be estimated: `{node.name}` depends on the step's data",
                 hint="leave out `--step`",
             ) from None
         # What is made of weights alone is made once, as the model loads.
-        loaded = node.op == "Cast" and held[0].sketch.bytes and not held[0].buffer.holders
+        loaded = node.op == "Cast" and held[0].tensor.bytes and not held[0].buffer.holders
         outputs = []
-        for index, (value, sketch) in enumerate(zip(node.outputs, sketches, strict=True)):
+        for index, (value, tensor) in enumerate(zip(node.outputs, tensors, strict=True)):
             if value is None:
                 continue
-            free = loaded or value.name in self._replaced or index in _IN_PLACE.get(node.op, ())
+            result = self._results.get(value)
+            free = loaded or result in self._replaced or index in _IN_PLACE.get(node.op, ())
             shared = node.op in _VIEWS or value in unwritten
-            buffer = held[0].buffer if shared else _Buffer(0 if free else sketch.bytes)
-            outputs.append((value, self._hold(_Held(sketch, buffer))))
+            buffer = (
+                held[0].buffer if shared else _Buffer(0 if free else tensor.bytes, bool(result))
+            )
+            outputs.append((value, self._hold(_Held(tensor, buffer))))
         operation = Operation(node.op, node.attributes, inputs, len(node.outputs))
-        scratch = self._plan.backend.scratch(self._plan.target, operation)
-        self._peak = max(self._peak, self._live + scratch)
+        scratch = _Buffer(self._plan.backend.scratch(self._plan.target, operation))
+        self._release(self._hold(_Held(held[0].tensor, scratch)))
         return outputs
 
+    def _branch(self, node: Node, condition: Tensor) -> Graph:
+        if condition.data is None:
+            raise UnknownShapeError
+        branch: Graph = node.attributes["then_branch" if condition.data.any() else "else_branch"]
+        return branch
+
     def _hold(self, held: _Held) -> _Held:
-        self._live += 0 if held.buffer.holders else held.buffer.bytes
-        held.buffer.holders += 1
+        buffer = held.buffer
+        buffer.holders += 1
+        if buffer.holders == 1 and buffer.bytes:
+            self._live += buffer.bytes
+            self._bound += buffer.bytes * buffer.bound
+            self.peak, self.bound = max(self.peak, self._live), max(self.bound, self._bound)
+            buffer.chunk = None if buffer.bound else self.arena.allocate(buffer.bytes)
         return held
 
     def _release(self, held: _Held) -> None:
-        held.buffer.holders -= 1
-        self._live -= 0 if held.buffer.holders else held.buffer.bytes
+        buffer = held.buffer
+        buffer.holders -= 1
+        if not buffer.holders:
+            self._live -= buffer.bytes
+            self._bound -= buffer.bytes * buffer.bound
+            if buffer.chunk:
+                self.arena.release(buffer.chunk)
 
 
 def _fused_away(graph: Graph) -> Iterator[Value | None]:
