@@ -93,8 +93,8 @@ class Inference:
         if node.op == "Slice" and not known:  # a check, or at the worst a cut that keeps all
             return [x]
         if node.op == "Split" and not known:  # a router's shares, which are taken to be even
-            shape, count = list(x.shape), len(node.outputs)
-            shape[axis] = -(-shape[axis := node.attributes.get("axis", 0)] // count)
+            shape, count, axis = list(x.shape), len(node.outputs), node.attributes.get("axis", 0)
+            shape[axis] = -(-shape[axis] // count)
             return [Tensor(tuple(shape), x.element)] * count
 
         named = {f"x{i}": y for i, y in enumerate(inputs) if y}

@@ -49,10 +49,11 @@ def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, T
     ids = np.full((1, length), next(token for token in itertools.count() if token not in in_runs))
     if runs:
         ids[0, 1:-1][:BLOCK_TOKENS] = runs[0].tokens[0]
+    axes = (3,) if plan.model.spatial else ()
     known = {
         "input_ids": ids,
         "attention_mask": np.ones((1, past + length), np.int64),
-        "position_ids": past + np.arange(length)[None],
+        "position_ids": np.broadcast_to(past + np.arange(length), (*axes, 1, length)),
         "write_indices": np.array([past]),
         "nonpad_kv_seqlen": np.array([past + length]),
     }
