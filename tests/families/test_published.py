@@ -52,6 +52,12 @@ def test_specs_describe_what_transformers_builds(name, tmp_path):
         assert set(shipped.stop_tokens) >= set(model.stop_tokens)
 
 
+@pytest.mark.parametrize("config", [*CONFIGS.glob("*FP[48]"), CONFIGS / "DeepSeek-V3"])
+def test_init_reads_a_quantised_config(config, tmp_path):
+    spec = attnc.init(config, tmp_path / "published.kv")
+    assert load(spec, {}).target.quant == "int8" and "quantization" not in spec.read_text()
+
+
 @pytest.mark.parametrize("name", READY_SPECS)
 def test_both_spellings_give_one_spec(name, tmp_path):
     warnings = []

@@ -14,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.checkpoints.formats import mxfp4
+from attnc.checkpoints.formats.integers import FIELDS
 from attnc.checkpoints.integer_rows import integer_rows, row_scales
 from attnc.checkpoints.quantise import (
     Floats,
+    Packed,
     column_statistics,
     equalising_spread,
     quantise,
@@ -73,6 +75,9 @@ def _transposed(all_pieces: Iterator[_Pieces]) -> Iterator[_Pieces]:
 
 def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]:
     for item in storage.items:
+        if isinstance(item, Quantised) and item.kept:
+            yield from _kept_jobs(tensors, item)
+            continue
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
             encode = partial(_dense, item)
@@ -96,15 +101,36 @@ def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]
             yield from (partial(encode, part, block) for block in _finite_blocks(tensors, part))
 
 
+def _kept_jobs(tensors: Tensors, item: Quantised) -> Iterator[Callable[[], _Pieces]]:
+    if item.order:
+        yield {item.order: np.array([*tensors.orders(item.parts[0])], "<i4")}.copy
+    for part in item.parts:
+        fields = (tensors.integers(part, field, item.block) for field in FIELDS)
+        yield from (partial(_kept, item, part, Packed(*of)) for of in zip(*fields, strict=True))
+
+
+def _kept(item: Quantised, part: Part, packed: Packed) -> _Pieces:
+    _require_finite(part, packed.scales)
+    with np.errstate(over="ignore"):
+        scales = packed.scales.astype(float_type(item.scales.element))
+    if not _finite(scales):
+        raise _overflow(part, packed.scales, item.scales.element, "use `--dtype bf16` or `f32`")
+    return _pieces(item, packed._replace(scales=scales))
+
+
 def _finite_blocks(tensors: Tensors, part: Part) -> Iterator[NDArray[Any]]:
     for block in tensors.blocks(part):
-        if part.weight and not _finite(block):
-            raise error(
-                f"`{part.weight.name}` holds NaN or infinity",
-                part.weight.origin,
-                "the checkpoint is damaged; download or save it again",
-            )
+        _require_finite(part, block)
         yield block
+
+
+def _require_finite(part: Part, block: NDArray[Any]) -> None:
+    if part.weight and not _finite(block):
+        raise error(
+            f"`{part.weight.name}` holds NaN or infinity",
+            part.weight.origin,
+            "the checkpoint is damaged; download or save it again",
+        )
 
 
 def _dense(item: Dense, part: Part, block: NDArray[Any]) -> _Pieces:
@@ -140,13 +166,15 @@ def _quantised(
     if not _finite(packed.scales):
         hint = "give it `none` in the target's `quant_overrides`"
         raise _overflow(part, block, f"int{item.bits} with {item.scales.element} scales", hint)
+    return _pieces(item, packed) | (_pieces(item.residue, residue) if item.residue else {})
+
+
+def _pieces(item: Quantised, packed: Packed) -> _Pieces:
     pieces: _Pieces = {item.codes: packed.codes, item.scales: packed.scales}
     if item.zeros:
         pieces[item.zeros] = packed.zeros
     if item.row_scales:
         pieces[item.row_scales] = row_scales(packed, item.bits, item.run)
-    if item.residue:
-        pieces |= {item.residue.codes: residue.codes, item.residue.scales: residue.scales}
     return pieces
 
 

@@ -12,9 +12,10 @@ from attnc.checkpoints import memo, peft
 from attnc.checkpoints.adapters import adapted, open_weights, switchable_factors
 from attnc.checkpoints.fingerprint import file_digest
 from attnc.checkpoints.locate import local_folder, locate
+from attnc.checkpoints.published import as_published
 from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
-from attnc.ir.model import Checkpoint, Model
+from attnc.ir.model import Checkpoint, Model, Spec
 from attnc.lowering.layouts import BrowserLayout
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
@@ -34,7 +35,13 @@ def adapted_plan(
 ) -> Plan:
     """The plan to compile. Unlike the one that `explain` shows, it follows the adapters."""
     check_names(options)
-    return make_plan(adapted(load_spec(spec, options), download=download), options, layout)
+    loaded = with_checkpoints(load_spec(spec, options), options, download=download)
+    return make_plan(loaded, options, layout)
+
+
+def with_checkpoints(spec: Spec, options: Options, *, download: bool = True) -> Spec:
+    """The spec as its adapters and a quantised checkpoint change it."""
+    return as_published(adapted(spec, download=download), options, download=download)
 
 
 def adapters_in(model: Model) -> Adapters:

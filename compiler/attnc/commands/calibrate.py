@@ -11,7 +11,6 @@ import numpy as np
 
 from attnc import manifest
 from attnc.backends.registry import BACKENDS, HOST
-from attnc.checkpoints.adapters import adapted
 from attnc.checkpoints.fitting import require_faithful_cache
 from attnc.checkpoints.locate import locate
 from attnc.checkpoints.overlay import small_files
@@ -22,7 +21,7 @@ from attnc.checkpoints.scales import (
     require_replaceable,
     write_calibration,
 )
-from attnc.commands.adapters import adapters_in
+from attnc.commands.adapters import adapters_in, with_checkpoints
 from attnc.commands.arguments import Progress, note, quiet, require_positive
 from attnc.commands.compile import compile_plan
 from attnc.commands.specs import load_spec
@@ -72,7 +71,8 @@ def calibrate(
     check_names(options)
     require_positive(tokens=tokens)
     onnxruntime()
-    loaded, texts = adapted(load_spec(spec, options)), [text] if isinstance(text, str) else text
+    loaded = with_checkpoints(load_spec(spec, options), options)
+    texts = [text] if isinstance(text, str) else text
     kept = None if model is None else Path(model)
     return _calibrate(loaded, options, texts, tokens, kept, progress)
 

@@ -19,7 +19,7 @@ from attnc.checkpoints.fingerprint import fingerprint
 from attnc.checkpoints.fitting import fitted
 from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.overlay import small_files
-from attnc.checkpoints.tensors import possible_notes
+from attnc.checkpoints.tensors import Tensors, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.adapters import (
     adapted_plan,
@@ -40,6 +40,7 @@ from attnc.output.privacy import last_name
 from attnc.output.publishing import SPEC_FOLDER
 from attnc.reports import summary
 from attnc.reports.advice import advice
+from attnc.reports.requantisation import requantisation
 
 _LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
 
@@ -162,7 +163,11 @@ def compile_plan(
             tokenizer = read_tokenizer(small, model)
             if checkpoint and not no_weights:
                 plan = fitted(plan, checkpoint)
-                data, weights, notes = _weights(plan, checkpoint, places["data"])
+                tensors = open_weights(checkpoint, model)
+                data, weights = _weights(plan, tensors, checkpoint, places["data"])
+                requantised, costs = requantisation(plan, tensors)
+                plan = replace(plan, warnings=(*plan.warnings, *costs))
+                notes = (*tensors.notes, *requantised, *adapter_notes(model))
                 adapters = adapter_files(plan, checkpoint), adapter_keys(model)
             else:
                 data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
@@ -224,10 +229,11 @@ def _checkpoint_folder(plan: Plan, no_weights: bool) -> Path | None:
     return locate(checkpoint)
 
 
-def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weights, tuple[str, ...]]:
+def _weights(
+    plan: Plan, tensors: Tensors, folder: Path, name: str
+) -> tuple[Data, manifest.Weights]:
     checkpoint, storage = plan.model.checkpoint, plan.storage
     assert checkpoint
-    tensors = open_weights(folder, plan.model)
     local = local_folder(checkpoint) is not None
     source = manifest.Weights(
         location=last_name(checkpoint.location) if local else checkpoint.location,
@@ -242,8 +248,7 @@ def _weights(plan: Plan, folder: Path, name: str) -> tuple[Data, manifest.Weight
         with _progress(storage.bytes) as advance:
             write_data(path, tensors, storage, advance)
 
-    data = Data(name, source["fingerprint"], storage.bytes, write)
-    return data, source, (*tensors.notes, *adapter_notes(plan.model))
+    return Data(name, source["fingerprint"], storage.bytes, write), source
 
 
 def _notes_without_weights(

@@ -10,6 +10,7 @@ from typing import Any
 from attnc.diagnostics import Diagnostic, Span
 from attnc.ir import masks, patches
 from attnc.ir.attention import Group, Layer, PlainLayer
+from attnc.ir.kept import Kept
 from attnc.ir.program import Program, Weight, weights_of
 from attnc.ir.state import State, joined
 from attnc.options import FormRequest, Need
@@ -106,6 +107,8 @@ class Model:
     # Once those have changed the decoder: the model as its spec states it.
     stated: Model | None = field(default=None, compare=False, repr=False)
     pad_token: int | None = None
+    # The checkpoint's own integers that the build holds, by their weights' names.
+    kept: Mapping[str, Kept] = field(default_factory=dict, compare=False, repr=False)
     refused: tuple[int, ...] = ()
     no_f16: str | None = field(default=None, compare=False)  # why f16 arithmetic is unsafe
 

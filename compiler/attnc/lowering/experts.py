@@ -83,6 +83,12 @@ def _obstacles(request: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
         yield len(packings) > 1, "an expert's two matrices are quantised differently"
         tile = _DENSE_TILE if packings == {None} else _QUANTISED_TILE
         yield op.up.inputs % tile or op.down.inputs % tile, f"a width is no multiple of {tile}"
+        for matrix in (m for m in (stored.up, stored.down) if isinstance(m, Quantised) and m.kept):
+            yield matrix.order, "the checkpoint's experts have act-order"
+            yield matrix.block < 32, "the checkpoint's groups are shorter than 32"
+            yield matrix.columns % matrix.block, "the checkpoint's last group is short"
+            odd = matrix.zeros and matrix.bits == 4 and matrix.scales.shape[1] % 2
+            yield odd, "the operator reads 4-bit zero points in pairs, and their number is odd"
         wide = packings != {None} and instruction.compute != request.target.dtype
         yield wide, "quantised experts are in an `in_f32` region"
         yield from lacks(request, *_capabilities(op, stored))

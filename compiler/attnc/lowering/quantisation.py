@@ -11,6 +11,7 @@ from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import did_you_mean, error
 from attnc.ir.adapters import LowRank, token_tables
 from attnc.ir.experts import MXFP4_BLOCK, Experts
+from attnc.ir.kept import Kept
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
 from attnc.lowering.mlps import mlps
@@ -47,6 +48,7 @@ class Packing:
     residue: bool = False
     exact: bool = False
     integer: bool = False
+    kept: Kept | None = None  # the checkpoint's own integers
 
     @property
     def bits_per_weight(self) -> float:
@@ -119,7 +121,27 @@ def choose_packings(
         if head not in overrides:
             block = 64 if _takes_long_blocks(columns[head], table=True) else 32
             packings[head] = Packing(4, block, symmetric=True, residue=True)
+    for weight in (weight for weight in (*stacks, *columns) if weight.name in model.kept):
+        kept = model.kept[weight.name]
+        # A scale may be repeated, and the weight-only kernel takes only symmetric blocks of 32.
+        block = min(kept.block, 32) if weight in multiplied and kept.symmetric else kept.block
+        packings[weight] = Packing(kept.bits, block, kept.symmetric, kept=kept)
     return packings
+
+
+def keepable(model: Model, found: Mapping[str, Kept]) -> dict[str, Kept]:
+    """Those of a checkpoint's integers that products and lookups can read. Routers stay dense."""
+    tensors = [tensor for program in model.programs for tensor in program.tensors]
+    kept = {w.name: found[w.name] for t in tensors for w in _matrices(t) if w.name in found}
+    for tensor in tensors:
+        if isinstance(tensor.op, Experts):
+            for weight in _linears_before([tensor.inputs[1]]):
+                kept.pop(weight.name, None)
+        elif isinstance(tensor.op, Lookup) and (own := kept.get(tensor.op.table.name)):
+            misread = own.bits == 4 and not _can_be_looked_up(tensor.width, own.block)
+            if own.order or misread:
+                del kept[tensor.op.table.name]
+    return kept
 
 
 def _packing(

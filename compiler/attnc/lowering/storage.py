@@ -24,6 +24,7 @@ from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
+_ELEMENT_BYTES = {"u8": 1, "i32": 4} | {str(name): size for name, size in DTYPE_BYTES.items()}
 _LONGEST_RUN = 32  # of a rotation that a step applies to weights
 
 
@@ -32,12 +33,12 @@ class Blob:
     """One run of bytes in the data file."""
 
     name: str
-    element: DType | Literal["u8", "int8"]
+    element: DType | Literal["u8", "int8", "i32"]
     shape: tuple[int, ...]
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * (1 if self.element == "u8" else DTYPE_BYTES[self.element])
+        return math.prod(self.shape) * _ELEMENT_BYTES[self.element]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Quantised:
     Calibration gives the `mean_squares` of the inputs, which tell more than a norm. With a `spread`
     for each column, a weight is stored as `weight / spread`, and its input is multiplied by it.
     `row_scales` let a long step turn the matrix into rows for the integer product.
+
+    `kept` codes are the checkpoint's own. With act-order, their columns and so the input's are in
+    the `order` that the matrix, or each expert, has.
     """
 
     codes: Blob
@@ -95,10 +99,12 @@ class Quantised:
     mean_squares: Sequence[float] | None = field(default=None, repr=False, compare=False)
     spread: Blob | None = None
     row_scales: Blob | None = None
+    kept: bool = False
+    order: Blob | None = None
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
-        optional = self.zeros, *(self.column_stats or ()), self.spread, self.row_scales
+        optional = self.zeros, *(self.column_stats or ()), self.spread, self.row_scales, self.order
         own = self.codes, self.scales, *filter(None, optional)
         return (*own, *(self.residue.blobs if self.residue else ()))
 
@@ -181,7 +187,7 @@ class Storage:
     def rounded_to_4_bits(self) -> list[Quantised]:
         """The matrices that the checkpoint's outliers and a calibration bear on."""
         matrices = {id(p.matrix): p.matrix for p in self.products.values()}.values()
-        return [m for m in matrices if isinstance(m, Quantised) and m.bits == 4]
+        return [m for m in matrices if isinstance(m, Quantised) and m.bits == 4 and not m.kept]
 
     @property
     def calibrated(self) -> bool:
@@ -357,10 +363,11 @@ class _Layout:
         source = first.inputs[0].op
         norm = source if isinstance(source, Norm) and source.weight else None
         scales: DType = "bf16" if self.dtype == "bf16" else "f16"
+        scales = packing.kept.scales if packing.kept else scales
         matrix = self._quantised(parts, columns, packing, scales, norm)
         name, rows = matrix.codes.name.removesuffix(":codes"), matrix.codes.shape[0]
         inner = not (table or matrix.column_stats)
-        if matrix.bits == 4 and weight in self._mean_squares:
+        if matrix.bits == 4 and weight in self._mean_squares and not matrix.kept:
             # Where launches cost, a Mul before each product would take more than it gives.
             equalised = inner and not self._backend.costly_launches
             spread = Blob(f"{name}:spread", "f32", (1, columns)) if equalised else None
@@ -401,6 +408,11 @@ class _Layout:
             (centre, spread) if any(part.weight in self.heads for part in parts) else None,
             exact=packing.exact,
         )
+        if packing.kept:
+            weight = parts[0].weight
+            shape = (weight.shape[0], columns) if weight and parts[0].stacked else (columns,)
+            order = Blob(f"{name}:order", "i32", shape) if packing.kept.order else None
+            matrix = replace(matrix, column_stats=None, kept=True, order=order)
         if packing.residue:
             codes, scales = (replace(b, name=f"{b.name}:residue") for b in matrix.blobs[:2])
             residue = replace(matrix, codes=codes, scales=scales, column_stats=None)

@@ -57,6 +57,8 @@ class _Matrix:
 
     def read(self, weight: Weight) -> Array:
         values = self.decoded(self.rows)[0]
+        if (order := self._order(self.rows)) is not None:
+            np.put_along_axis(values, order, values.copy(), axis=1)
         if not self.transposed:
             return values.reshape(weight.shape)
         return values.reshape(*weight.shape[:-2], weight.shape[-1], -1).swapaxes(-1, -2)
@@ -66,11 +68,20 @@ class _Matrix:
         some = np.linspace(0, len(self.rows) - 1, _ROWS_CHECKED).astype(int)
         own = own.swapaxes(-1, -2) if self.transposed else own
         wanted = own[np.unravel_index(some, own.shape[:-1])]
+        if (order := self._order(self.rows[some])) is not None:
+            wanted = np.take_along_axis(wanted, order, axis=1)
         values, codes = self.decoded(self.rows[some])
         steps = np.abs(self._part("scales", self.rows[some]).astype(np.float32))[..., None]
         steps = np.where(codes % 15 == 0, 8 * steps, _HALF_A_STEP * steps).reshape(len(some), -1)
         allowed = steps[:, : self.columns] * np.abs(self.blobs.get("spread", 1))
         return bool((np.abs(values - wanted) <= allowed + 1e-6 * np.abs(wanted)).all())
+
+    def _order(self, rows: Array) -> Array | None:
+        """With act-order, the checkpoint's column for each stored one. Experts have one each."""
+        if "order" not in self.blobs:
+            return None
+        orders = self.blobs["order"].reshape(-1, self.columns)
+        return np.asarray(orders[rows * len(orders) // self.height])
 
     def _part(self, name: str, rows: Array) -> Array:
         return np.asarray(self.blobs[name].reshape(self.height, -1)[rows])

@@ -20,7 +20,8 @@ from attnc.options import DTYPES, choose
 
 Bytes = NDArray[np.uint8]
 Field = Literal["codes", "scales", "zeros"]
-BITS = (4, 8)
+FIELDS: tuple[Field, ...] = ("codes", "scales", "zeros")
+_BITS = (4, 8)
 _BLOCKS = (128, 64, 32, 16)  # those that every provider's kernel takes
 
 
@@ -151,7 +152,7 @@ def packed(codes: Bytes, bits: int) -> Bytes:
 
 
 def require_bits(scheme: Scheme, label: str, bits: int) -> int:
-    if bits not in BITS:
+    if bits not in _BITS:
         raise scheme.unsupported(f"{label} in {bits} bits, only in 4 and 8")
     return bits
 

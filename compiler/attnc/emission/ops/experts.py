@@ -38,6 +38,7 @@ def split_form(
 
     def project(label: str, rows: Value, matrix: Stored, bias: Dense | None) -> Value:
         with b.scope(label):
+            rows = weights.in_order(matrix, rows, experts)
             parts = b.several("Split", stored.count, rows, counts, axis=0)
             products = (
                 weights.expert_product(stored, matrix, expert, part, i.compute)
@@ -75,6 +76,11 @@ def fused_form(
             *_operands(weights, stored, stored.up, stored.up_bias, i.compute),
             *_operands(weights, stored, stored.down, stored.down_bias, i.compute),
         ]
+        zeros = [
+            weights.stack(m.zeros, stored) if isinstance(m, Quantised) and m.zeros else None
+            for m in (stored.up, stored.down)
+        ]
+        operands += [None, None, None, *zeros] if any(zeros) else []  # after a third projection
         packed, known = stored.up if isinstance(stored.up, Quantised) else None, fused.activation
         (result,) = b.several(
             "QMoE" if packed else "MoE",

@@ -96,6 +96,13 @@ class Weights:
         shape = (experts.count, rows // experts.count, *([math.prod(rest)] if rest else ()))
         return self._stored(Blob(f"{blob.name}{VIEW}stack", blob.element, shape), element)
 
+    def in_order(self, matrix: Stored, rows: Value, experts: Value) -> Value:
+        """Each row's columns in the order that its expert's matrix has them."""
+        if not (isinstance(matrix, Quantised) and matrix.order):
+            return rows
+        orders = self._b("Gather", self._stored(matrix.order), experts)
+        return self._b("GatherElements", rows, orders, axis=1)
+
     def expert_product(
         self, experts: StoredExperts, matrix: Stored, expert: int, x: Value, element: Element
     ) -> Value:
@@ -112,6 +119,7 @@ class Weights:
             x,
             self._stored(own(matrix.codes)),
             self._stored(own(matrix.scales)),
+            self._stored(own(matrix.zeros)) if matrix.zeros else None,
             name=f"{expert}/MatMulNBits",
             domain=_CONTRIB,
             K=matrix.columns,
@@ -158,6 +166,8 @@ class Weights:
             result = integer_product(b, x, matrix.columns, matrix.run, *stored)
         else:
             x = b("Mul", x, self._stored(matrix.spread, inner)) if matrix.spread else x
+            # MatMulNBits takes each column's group too, but then unpacks the matrix in every step.
+            x = b("Gather", x, self._stored(matrix.order), axis=1) if matrix.order else x
             if self._integer and matrix.row_scales:
                 result = self._converted_product(matrix, matrix.row_scales, x)
             else:

@@ -136,9 +136,11 @@ class Cases:
         case = self.case(op, inputs, [self.typed(right)], attributes=attributes)
         return replace(case, domain="com.microsoft", constants=constants)
 
-    def experts(self, activation: str, bits: int | None = None, active: int = 2) -> NodeCase:
+    def experts(
+        self, activation: str, bits: int | None = None, active: int = 2, zero_points: bool = False
+    ) -> NodeCase:
         tolerance = max(_TOLERANCE[self.dtype], 0.05 if bits else 0)  # QMoE may round its input
-        case = experts_case(self.random, self.typed, activation, bits, active)
+        case = experts_case(self.random, self.typed, activation, bits, active, zero_points)
         return replace(case, rtol=tolerance, atol=tolerance)
 
     def moving(self) -> list[NodeCase]:
@@ -232,7 +234,11 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "matmul_nbits": lambda c: [c.quantised("MatMulNBits", bits) for bits in (4, 8)],
     "integer_product": lambda c: integer_product_cases(c.random),
     "moe": lambda c: [c.experts("swiglu", active=active) for active in (1, 2)],
-    "qmoe": lambda c: [c.experts("swiglu", 4, active=1), c.experts("swiglu", 8)],
+    "qmoe": lambda c: [
+        c.experts("swiglu", bits, active, zero_points)
+        for bits, active in ((4, 1), (8, 2))
+        for zero_points in (False, True)
+    ],
     "moe_activations": lambda c: [c.experts(name) for name in ("geglu", "relu2")],
     "gather_quantized": lambda c: [c.quantised("GatherBlockQuantized", bits) for bits in (4, 8)],
 }

@@ -21,18 +21,27 @@ def experts_case(
     activation: str,
     bits: int | None,
     active: int,
+    zero_points: bool = False,
 ) -> NodeCase:
     """`typed` rounds an array to the dtype. Without `bits` the weights are dense."""
+    zeros: list[Array] = []
+
+    def packed(codes: Array) -> Array:
+        return codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
 
     def projection(outputs: int) -> tuple[list[Array], Array, Array]:
         """The operator's inputs, and the matrices and biases that they stand for."""
         top = 2 ** (bits or 4)
         codes = random.integers(0, top, (_EXPERTS, outputs, _WIDTH)).astype(np.uint8)
         scales = typed(random.normal(0, 0.4 / top, (_EXPERTS, outputs, _WIDTH // _BLOCK)))
-        matrices = (codes - top / 2) * scales.astype(np.float64).repeat(_BLOCK, axis=-1)
+        middle = np.full(scales.shape, top // 2)
+        if zero_points:
+            middle += random.integers(-top // 4, top // 4, scales.shape)
+            zeros.append(packed(middle.astype(np.uint8)))
+        levels = codes - middle.repeat(_BLOCK, axis=-1)
+        matrices = levels * scales.astype(np.float64).repeat(_BLOCK, axis=-1)
         bias = typed(random.normal(0, 0.3, (_EXPERTS, outputs)))
-        packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
-        given = [packed, scales] if bits else [typed(matrices)]
+        given = [packed(codes), scales] if bits else [typed(matrices)]
         return [*given, bias], matrices, bias.astype(np.float64)
 
     gated = activation != "relu2"
@@ -51,7 +60,7 @@ def experts_case(
         attributes |= {"activation_alpha": _ALPHA, "activation_beta": _BETA, "swiglu_limit": _LIMIT}
     if bits:
         attributes |= {"expert_weight_bits": bits, "block_size": _BLOCK, "weights_prepacked": 0}
-    inputs = [x, typed(scores), *first, *second]
+    inputs = [x, typed(scores), *first, *second, *([None] * 3 + zeros if zeros else ())]
     op, constants = "QMoE" if bits else "MoE", range(2, len(inputs))
     return NodeCase(
         op, inputs, [typed(right)], attributes, domain="com.microsoft", constants=constants
