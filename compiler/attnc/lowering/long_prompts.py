@@ -21,7 +21,7 @@ from attnc.planning.request import Request
 LONG_PROMPTS = "long_prompts"
 _CAPABILITY = "integer_product"
 # The tokens in all of a step's rows from which the faster product repays making its weights.
-SHORTEST = 384
+SHORTEST = 288
 # ORT packs the other matrices once for each program. This share of all weights may be such.
 _MOST_PACKED_TWICE = 0.05
 
