@@ -18,7 +18,15 @@ from attnc.verification.locating import Transparent
 from attnc.verification.numpy_model import NumpyModel
 from attnc.verification.results import Outcome
 from attnc.verification.ties import Slack
-from attnc.verification.tolerances import NOISE, measured, quant_of, swaps_experts, tolerance
+from attnc.verification.tolerances import (
+    LONG_STEP,
+    NOISE,
+    SHARE_OF_ROUNDING,
+    measured,
+    quant_of,
+    swaps_experts,
+    tolerance,
+)
 
 NEAR_TIES = "near ties"
 Runtime = Literal["genai", "driver", "none"]
@@ -70,7 +78,13 @@ def judged(
     def each(quant: Quant) -> list[Outcome]:
         return [outcome_of(n, runtimes[n], found.get(n), contract, quant) for n in runtimes]
 
-    if not (references.spec and swaps_experts(contract) and played):
+    if references.rounded and references.spec and found:
+        least = SHARE_OF_ROUNDING * _cost_of_rounding(played, found, references.spec)
+        for o in each(quant):
+            is_long = any(len(trace.ids) >= LONG_STEP for trace in played.get(o.scenario, ()))
+            yield replace(o, tolerance=max(o.tolerance, least)) if is_long else o
+        return
+    if not (references.spec and swaps_experts(contract) and found):
         yield from each(quant)
         return
     slack = compare(played, Slack(references.spec, NOISE[contract["dtype"]]))
@@ -83,6 +97,21 @@ def judged(
         yield outcome
     worst = max((o for o in each(quant_of(contract)) if o.positions), key=lambda o: o.error)
     yield replace(worst, scenario=NEAR_TIES)
+
+
+def _cost_of_rounding(played: Played, found: Mapping[str, Comparison], spec: NumpyModel) -> float:
+    """The rounded reference's divergence from the spec's, so that no mistake can add to it.
+
+    The scenarios that are cuts of the longest text need only one run.
+    """
+    ids = max((trace.ids for traces in played.values() for trace in traces), key=len)
+    cuts = {
+        name: traces
+        for name, traces in played.items()
+        if all(trace.ids == ids[: len(trace.ids)] and not trace.media for trace in traces)
+    }
+    exact = compare(cuts or played, replace(spec, f32_products=True))
+    return float(np.mean([Comparison(found[n].want, exact[n].want).divergence for n in exact]))
 
 
 def spec_checked(
