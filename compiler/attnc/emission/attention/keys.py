@@ -60,15 +60,25 @@ class Keys(GroupPart):
         counts = step if kernel.single else local
         return Read(keys, mask, counts.shared(Keys, self.group).nonpad(kernel))
 
-    def read_tile(self, kernel: Kernel, first: Value, stop: Value, cache: Cache) -> Read:
+    def read_tile(
+        self, kernel: Kernel, tests: Tests, first: Value, stop: Value, cache: Cache
+    ) -> Read:
         """For the queries in the step columns from `first` up to `stop`."""
         b, step, bounds = self.b, self.step, self.step.shared(Bounds, self.group)
         kinds = masks.blocks_of(self.group.mask)
         start, high = step.shared(BlockIds).extent(kinds, first, stop) if kinds else (None, stop)
         queries, low = b("Slice", step.positions(), first, stop, [1]), bounds.reach(first, start)
         if self.planned.update == "ring":
-            grid, rows = self._window(queries, low, high)
-            keys, nonpad = self._rows(cache, rows), None
+            whole, kept = self._window_if(tests), self.planned.facts.kept
+            low, high = (b("Add", column, whole["origin"]) for column in (low, high))
+            own = counting(b, b("Max", low, kept), high)
+            own = b("Concat", list(range(kept)), own, axis=0) if kept else own
+            taken = [b("Gather", whole[name], own, axis=-1) for name in ("keys", "valid", "rows")]
+            grid, keys, nonpad = (
+                Grid(queries, taken[0], taken[1]),
+                self._rows(cache, taken[2]),
+                None,
+            )
         else:
             span = bounds.of_columns(low, high)
             grid, keys = Grid(queries, self._slots(span)), self._slice(cache, span)
@@ -133,8 +143,8 @@ class Keys(GroupPart):
             valid = b("Less", slots, step.per_row(ring.filled()))
             return Grid(last, ring.held(slots, last), valid), {}
         if self.planned.update == "ring":
-            grid, rows = self._window(step.positions(), bounds.reach(b.const([0])), step.size)
-            return grid, {"rows": rows}
+            keys, valid, rows, _ = (value for value, _ in self._window().values())
+            return Grid(step.positions(), keys, valid), {"rows": rows}
         span = bounds.of(kernel.keys, single=False)
         if not span and step.plan.backend.offsets_in_32_bits:
             # The step's own checks count its live keys, and this kernel reads every slot.
@@ -144,12 +154,24 @@ class Keys(GroupPart):
         slots = self._slots(span)
         return Grid(step.positions(), slots, b("Less", slots, step.per_row(step.end()))), {}
 
-    def _window(self, queries: Value, low: Value | None, high: Value) -> tuple[Grid, Value]:
-        """Over a ring's keys in those step columns, less any before every row's first token."""
-        b, table = self.b, self.step.shared(Table, self.group)
-        low = b("Max", low, b("Neg", b("ReduceMax", self.step.start)))
-        keys, valid = table.window(counting(b, low, high))
-        return Grid(queries, b("Squeeze", keys, [1]), b("Squeeze", valid, [1])), table.rows(keys)
+    def _window(self) -> dict[str, tuple[Value, Element]]:
+        """The ring's keys that the step can see, in order. Its first token is at `origin`."""
+        b, step, facts = self.b, self.step, self.planned.facts
+        table = step.shared(Table, self.group)
+        back = b("Min", b("ReduceMax", step.start), facts.window - 1)
+        keys, valid = table.window(counting(b, b("Neg", back), step.size))
+        return {
+            "keys": (b("Squeeze", keys, [1]), "i64"),
+            "valid": (b("Squeeze", valid, [1]), "bool"),
+            "rows": (table.rows(keys), "i64"),
+            "origin": (b("Add", back, facts.kept), "i64"),
+        }
+
+    @once
+    def _window_if(self, tests: Tests) -> Mapping[str, Value]:
+        return only_if(
+            self.b, self.passes(tests), lambda: self.step.here().shared(Keys, self.group)._window()
+        )
 
     def _slots(self, span: Span | None) -> Value:
         low, high = span or (0, self.step.shared(Bounds, self.group).slots())

@@ -66,10 +66,9 @@ def attend(
     queries = query.by_head()
     if not kernel.tile:
         return run(queries, keys.read(kernel, tests, cache))
-    own = step.here().shared(Keys, group)
 
     def tile(first: Value, stop: Value) -> Value:
         part = b("Slice", queries, first, stop, [2])
-        return run(part, own.read_tile(kernel, first, stop, cache)).result
+        return run(part, keys.read_tile(kernel, tests, first, stop, cache)).result
 
     return Attended(step.shared(LoopTiles, kernel.tile).run(tile, group.heads * group.head_dim))

@@ -53,6 +53,11 @@ class Writes(GroupPart):
             if self.selects:
                 count = b("Max", b("Mul", count, step.several()), 1)
                 first = b("Mul", ring.next_slot(), step.on_device(b("Sub", 1, step.several())))
+            elif not step.readback_waits:
+                # Unless some row wraps, the step's own slots are enough.
+                own = ring.slot(step.start)
+                fits = b("LessOrEqual", b("Add", b("ReduceMax", own), step.size), ring.length())
+                count, first = b("Where", fits, step.size, count), b("Where", fits, own, first)
             first = ring.checked(first)
             slots = b("Add", step.per_row(first), counting(b, 0, count))
             held = b("Unsqueeze", ring.held(slots, step.per_row(step.last_position())), [1])
