@@ -75,6 +75,16 @@ def nothing(b: Builder, element: Element) -> Value:
     return b("Concat", b.const([], element), axis=0)
 
 
+def after(b: Builder, rows: Value, width: int, caches: Sequence[Value]) -> Value:
+    """`rows` as [batch, size, width], by way of the caches' shapes, which costs no launch.
+
+    ORT runs a node that only an output needs as late as it can, and never frees a result that
+    nothing reads. Either would keep one tensor of each layer until the program ends.
+    """
+    batch = b("Min", *(b("Shape", cache, end=1) for cache in caches))
+    return b.several("Reshape", 1, rows, b("Concat", batch, [-1, width], axis=0))[0]
+
+
 def counting(b: Builder, start: Value | int, stop: Value) -> Value:
     """The numbers from `start` up to `stop`, which are tensors of one element."""
     first = start if isinstance(start, int) else b("Squeeze", start)

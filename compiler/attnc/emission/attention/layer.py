@@ -17,7 +17,7 @@ from attnc.emission.attention.keys import Keys, Tests
 from attnc.emission.attention.reading import attend
 from attnc.emission.attention.tiles.batch import in_place
 from attnc.emission.graph import Value
-from attnc.emission.sharing import Case, first_case, nothing
+from attnc.emission.sharing import Case, after, first_case, nothing
 from attnc.emission.step import Step
 from attnc.ir.attention import Layer
 from attnc.lowering.attention.assignment import Parts
@@ -62,11 +62,14 @@ class Attention:
             before = self._written.get(layer.lender) or Cache(buffers.declared(layer.lender))
         given = scaling.inputs(given) if scaling else given
         result, cache = _Layer(self._step, layer, given, before).emit()
+        width = group.heads * group.head_dim
         if layer.lender is None:
+            if cache.tables and self._step.phase:
+                result = after(b, result, width, cache.buffers)
             buffers.declare(layer.index, cache.buffers)
             self._written[layer.index] = cache
         # As a branch's output, this Reshape would be a copy.
-        rows = b("Reshape", result, [-1, group.heads * group.head_dim])
+        rows = b("Reshape", result, [-1, width])
         return scaling.result(rows) if scaling else rows
 
 

@@ -13,7 +13,7 @@ from attnc.emission.attention.keys import Keys, Tests
 from attnc.emission.attention.masks import Grid
 from attnc.emission.graph import Element, Value
 from attnc.emission.ops import rope as ropes
-from attnc.emission.sharing import counting, once, only_if
+from attnc.emission.sharing import after, counting, once, only_if
 from attnc.ir.attention import Rotation
 from attnc.lowering.attention.schedule import GqaKernel
 
@@ -77,10 +77,9 @@ class Gqa(GroupPart):
         if self.planned.int8:  # the node sees the step rounded, as later steps will
             past, new = ([b.cast(x, step.plan.target.dtype) for x in xs] for xs in (past, new))
         rows, *present = self._node(kernel, [query, *new], past, counts, total, sinks)
-        # ORT never frees an output that nothing reads.
-        batch = b("Min", *(b("Shape", each, end=1) for each in present))
-        width = self.group.heads * self.group.head_dim
-        return b("Reshape", rows, b("Concat", batch, [-1, width], axis=0))
+        if step is not self.step:  # the branch ends here
+            return rows
+        return after(b, rows, self.group.heads * self.group.head_dim, present)
 
     @once
     def _window_slots(self) -> Value:
