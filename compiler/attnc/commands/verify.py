@@ -34,7 +34,7 @@ from attnc.runtime.foreign import Foreign, read_foreign
 from attnc.runtime.libraries import genai, is_available, onnxruntime
 from attnc.scratch import scratch_folder
 from attnc.textfiles import read_text
-from attnc.verification import transformers_model
+from attnc.verification import image_files, transformers_model
 from attnc.verification.image_rules import IMAGE_RULES, ImageRule
 from attnc.verification.judging import References
 from attnc.verification.locating import Transparent
@@ -45,6 +45,7 @@ from attnc.verification.runner import LONG_PROMPT, Findings, Settings, run_scena
 from attnc.verification.scenarios import Described
 from attnc.verification.shrink import with_random_checkpoint
 from attnc.verification.tolerances import DIVERGENCE_ON_GRID, quant_of
+from attnc.verification.transformers_images import transformers_images
 from attnc.verification.transformers_prompts import transformers_prompts
 
 _Kind = Literal["transformers", "numpy"]
@@ -130,6 +131,8 @@ def verify(
             settings = replace(
                 settings, prompts=_prompts(small, kind, notes), foreign=build.foreign
             )
+            if kind == "transformers" and described["contract"]["media"]:
+                settings = replace(settings, image_processor=_images(build.checkpoint, notes))
             if not shrink:
                 settings = replace(settings, text=text_for(text, small, described, settings))
         quantised = quant_of(described["contract"]) != "none"
@@ -188,7 +191,7 @@ def _also_with(
         build.folder,
         build.described(),
         evidence.with_adapter(judge, model) if evidence and model else References(judge),
-        replace(settings, prompts=()),
+        replace(settings, prompts=(), image_processor=None),
         found.provider,
         lambda text: progress(note(f"{text}, with {name}")),
     )
@@ -241,6 +244,16 @@ def _foreign(folder: Path, spec: StrPath | None, options: Options) -> _Build:
     adapters = adapters_of(folder, None, options)
     model = model and with_merged(model, adapters.merged)
     return _Build(folder, checkpoint, model, foreign, adapters)
+
+
+def _images(checkpoint: Path, notes: list[str]) -> image_files.Processor | None:
+    try:
+        if (processor := transformers_images(checkpoint)) is None:
+            notes.append("The checkpoint has no processor config, so no image files were compared.")
+        return processor
+    except AttncError as refusal:
+        notes.append(refusal_note(image_files.SCENARIO, refusal))
+        return None
 
 
 def _prompts(checkpoint: Path, kind: _Kind, notes: list[str]) -> tuple[Prompt, ...]:

@@ -25,16 +25,17 @@ Processor = Callable[[Any], MediaInputs]
 
 SCENARIO = "image files"
 # Of the mean difference between pixels that span 1 or 2. Resizing in 8 bits, and another JPEG
-# decoder, stay below a half of this. Another filter, mean or order of channels is far above it.
+# decoder, stay below a half of this. Another filter, mean or order of channels is above it.
 _TOLERANCE = 0.008
 _EXIF_ORIENTATION, _QUARTER_TURN = 0x0112, 6
+# No side lies halfway between two sizes.
 _FILES = {
-    "a PNG": ("RGB", "png", (500, 375)),
-    "a tall JPEG": ("RGB", "jpg", (300, 421)),
+    "a PNG": ("RGB", "png", (501, 375)),
+    "a tall JPEG": ("RGB", "jpg", (301, 421)),
     "a grey PNG": ("L", "png", (333, 333)),
-    "a grey JPEG": ("L", "jpg", (410, 290)),
-    "a transparent PNG": ("RGBA", "png", (350, 260)),
-    "a JPEG that EXIF turns": ("RGB", "jpg", (420, 300)),
+    "a grey JPEG": ("L", "jpg", (411, 291)),
+    "a transparent PNG": ("RGBA", "png", (351, 261)),
+    "a JPEG that EXIF turns": ("RGB", "jpg", (421, 301)),
 }
 _GENAI_ONLY = {
     "a transparent PNG": "onnxruntime-genai drops an image's transparency, where transformers' "

@@ -19,6 +19,7 @@ from attnc.runtime.libraries import installed_release, is_available, reporting
 from attnc.runtime.session import Array, Session, chosen_provider
 from attnc.verification.accuracy import Accuracy, Text
 from attnc.verification.comparison import Comparison, Trace, play
+from attnc.verification.image_files import Processor, compare_image_files
 from attnc.verification.inspection import known_faults, pad_notes, window_sizes
 from attnc.verification.judging import (
     NEAR_TIES,
@@ -65,6 +66,7 @@ class Settings:
     long: int = LONG_PROMPT
     tolerance: float | None = None
     prompts: tuple[Prompt, ...] = ()
+    image_processor: Processor | None = None
     foreign: Foreign | None = None
     adapter: str | None = None  # the switchable one that is active
     text: Text | None = None
@@ -127,6 +129,7 @@ def run_scenarios(
             session.shorten(_room(in_genai, contract, text))
             play_all(session, "genai", in_genai)
             prompted += compare_prompts(session, settings.prompts, notes)
+            prompted += compare_image_files(session, settings.image_processor, notes)
             del session
     elif contract["io"] == "genai":
         notes.append("onnxruntime-genai is not installed, so its config was not tested.")

@@ -36,8 +36,8 @@ def trace(source, steps, capture, arena):
     return [result for result, _, _ in runs]
 
 
-def load(folder, *, capture=False, arena=True, profiled=False):
-    """The decoder's session, with the options of the folder, as genai would set them."""
+def load(folder, *, capture=False, arena=True, profiled=False, graph=None):
+    """The session of the decoder or another `graph`, with the options that genai would set."""
     options = folder.ort_options()
     options.enable_profiling = profiled
     options.profile_file_prefix = str(folder.path / "profile")
@@ -46,7 +46,10 @@ def load(folder, *, capture=False, arena=True, profiled=False):
     provider |= device.on_a_users_stream() if arena or capture else device.without_arena()
     try:
         return onnxruntime().InferenceSession(
-            folder.graph, options, [("CUDAExecutionProvider", provider)], enable_fallback=0
+            folder.path / graph if graph else folder.graph,
+            options,
+            [("CUDAExecutionProvider", provider)],
+            enable_fallback=0,
         )
     except Exception as failure:  # ORT's own types do not cross between processes
         raise RuntimeError(str(failure)) from None
@@ -116,6 +119,8 @@ def _bind_step(session, binding, step, mask_length):
         if not given.name.startswith("past"):
             length = mask_length if given.name == "attention_mask" else step.new
             shape = [step.batch, length, *given.shape[2:]][: len(given.shape)]
+            if given.shape[1:] == ["batch", "sequence"]:  # positions with several axes
+                shape = [given.shape[0], step.batch, step.new]
             binding.bind_ortvalue_input(given.name, _empty(shape, given.type))
     for output in session.get_outputs():
         if output.name == "logits":

@@ -69,7 +69,7 @@ def _each_image(
     cut = b("Transpose", cut, perm=[0, 2, 4, 1, 3, 5])
 
     def image(index: Value, going: Value) -> list[Value]:
-        own = b("Slice", cut, (start := b("Unsqueeze", index, [0])), b("Add", start, 1), [0])
+        own = b("Gather", cut, index)
         features = encode(Patches(b("Reshape", own, [-1, encoder.input_width]), x, y))
         features.element = element
         return [b("Identity", going), features]
