@@ -21,6 +21,7 @@ PUNCTUATION = [*'()[]{},.=+-*/%<>#"\n', "**", "//", "==", "<=", "!="]
 KEYWORDS = [*STATEMENTS, "kv", "if", "then", "else", "and", "or", "not", "for", "in", "within"]
 NUMBERS = [*"012348", "32", "50", "-1", "0.5", "1e-30", "1e38", "1e308", "8k", str(2**31 - 1)]
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "<", "<=", ">", ">=", "==", "!=", "and", "or"]
+OPERATORS += ["in", "not in"]
 LEAVES = [
     *(*NUMBERS, str(2**62), "true", "false", "none", '""', '"w"', "[]", "[1, 2, 3, 4]", "1.28.0"),
     *("a", "q", "k", "head", "(k <= q)", "runs_of([3])", "silu", "forward", "auto", "cuda"),
@@ -51,6 +52,7 @@ TEMPLATES = [
     *(f"($ {operator} $)" for operator in OPERATORS),
     *(f"({prefix} $)" for prefix in ("-", "not", "fn(x) =", "fn(x, y) =")),
     *("[$, $]", "$[$]", "$.index", "[$ for x in $]", "(if $ then $ else $)"),
+    *("[$ for x in $ if $]", "{\nif $ then require($, $)\n$ }"),
     "within $ {\nlet x = $\nin_f32 { x } }",
     *(
         f"{name}({', '.join('$' * count)})"

@@ -133,6 +133,7 @@ CASES = {
         block('x + linear(x, "up", 64)'),
         block("x * [1, 2]"),
         block('x * weight("w", [32]) ** 2'),
+        'cache { capacity = 1 + weight("w", [32]) }',
         block("x / 0"),
         block("x * 1e39"),
         block('x * weight("w", [1, 1, 1, 1, 1, 1])'),

@@ -61,6 +61,18 @@ def test_shrunk(spec):
     assert attnc.verify(spec, shrink=True).passed
 
 
+def test_in_an_embedding_graph_on_the_host(tmp_path):
+    text = """
+        import std.gemma4
+        fn embedded(tokens) = with_media(lookup(tokens % 20, weight("short", [20, 32])))
+        model { decoder = forward, layers = [a], media = gemma4_media(32, image_token = 9) }
+    """
+    spec, options = write(tmp_path, completed(text)), {"provider": "cuda", "dtype": "f16"}
+    assert plan(spec, **options).uses("host_embedding")
+    verdict = attnc.verify(spec, shrink=True, capacity=64, **options)
+    assert verdict.passed, str(verdict)
+
+
 def test_every_node_has_a_cuda_kernel(spec):
     assert on_the_host(plan(spec, provider="cuda", dtype="bf16")) == set()
 

@@ -156,7 +156,7 @@ def test_a_pin_that_genai_cannot_drive_is_not_locked(tmp_path, snapshot):
 
     spec.write_text(text.replace("1.32", "1.30"))
     assert "genai cannot drive" in refusal(attnc.lock, spec)
-    assert "genai cannot drive" in refusal(attnc.check, spec, locked=True)
+    assert not attnc.check(spec, locked=True).ok
 
     spec.write_text(text.replace("dtype = f32", "dtype = f32, io = explicit"))
     assert "genai" not in str(attnc.bump(spec, ort="1.30", write=True).warnings)

@@ -89,7 +89,7 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
     check_names(options)
     if locked:
         _refuse_overrides("--locked", options)
-    records, warnings = _records(path, options, locking=locked)
+    records, warnings = _records(path, options)
     if not locked:
         return Checked(path, tuple(records), (), None, warnings)
     old = lockfile.read(path)

@@ -69,7 +69,9 @@ class Evaluator:
         return text
 
     def tensor(self, op: Op, inputs: tuple[Tensor, ...], width: int, span: Span) -> Tensor:
-        assert self.trace, "tensors come only from the inputs of a trace"
+        if not self.trace:
+            hint = "pass the weight itself, and do this in a function that the decoder calls"
+            raise error("only a decoder or an encoder can compute with a weight", span, hint)
         if len(self.trace.places) >= limits.TENSORS:
             raise error(f"a program may have at most {limits.TENSORS:,} tensors", span)
         exact = self.trace.is_exact(op, inputs)

@@ -27,7 +27,7 @@ def _obstacles(request: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
 
 def _in_f32(_: Request, lowered: LoweredModel) -> LoweredModel:
     """The CPU has no 16-bit arithmetic."""
-    sums = (t for t in _tensors(lowered) if t.inputs and not isinstance(t.op, p.Lookup))
+    sums = (t for t in _tensors(lowered) if t.inputs and t.width and not isinstance(t.op, p.Lookup))
     return lowered.with_instructions(
         {t: replace(lowered.instructions[t], compute="f32") for t in sums}
     )
