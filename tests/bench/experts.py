@@ -65,7 +65,7 @@ def session(plan, folder, fused, threads):
             else:
                 spread = 0.005 if blob.name.endswith("scales") else blob.shape[-1] ** -0.25
                 array = random.standard_normal(blob.shape, np.float32) * np.float32(spread)
-            if fused and blob in stored.up.blobs:
+            if fused and not stored.interleaved and blob in stored.up.blobs:
                 halves = array.reshape(stored.count, 2, blob.shape[0] // stored.count // 2, -1)
                 array = halves.swapaxes(1, 2)
             file.seek(plan.storage.offsets[blob.name])

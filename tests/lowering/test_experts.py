@@ -81,6 +81,21 @@ def test_the_split_form_stands_in_and_rules_out_capture(tmp_path, options, field
     assert on_the_host(plan) == set()
 
 
+@pytest.mark.parametrize(
+    ("options", "fields", "reason"),
+    [
+        ({"quant": "int4"}, {}, None),
+        ({"quant": "int4", "ort": "1.30"}, {}, "`qmoe_int8_inputs`"),
+        ({"quant": "int4"}, {"activate": GEGLU}, "`moe_activations`"),
+        ({}, {}, "the split form is as fast"),
+    ],
+)
+def test_the_cpu_fuses_only_where_that_is_faster(tmp_path, options, fields, reason):
+    plan = planned(tmp_path, options=options, **fields)
+    (decision,) = (d for d in plan.decisions if d.name == "fused_experts")
+    assert decision.on == (reason is None) and (reason or "") in decision.reason
+
+
 def test_a_need_for_capture_refuses_the_split_form(tmp_path):
     target = "} \n cache { needs = [graph_capture]"
     told = refusal(planned, tmp_path, target=target, options=CUDA | {"ort": "1.27"})

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from attnc.frontend.load import load
+from attnc.ir.program import weights_of
 from attnc.lowering.storage import Findings, Quantised, plan_storage
 from attnc.resources import SPECS
 
@@ -109,10 +110,12 @@ def test_int4_small_spends_its_budget_on_the_worst_outliers():
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2", "qwen3", "gemma3", "phi3", "gemma4-e2b"])
 def test_int4_small_is_no_larger_than_four_bits_and_an_f32_scale_for_32(name):
-    weights = load(SPECS / f"{name}.kv", {}).model.weights
+    weights = weights_of(load(SPECS / f"{name}.kv", {}).model.decoder.tensors)
     builder = sum(math.prod(w.shape) * (5 / 8 if len(w.shape) > 1 else 4) for w in weights)
     storage = storage_of(SPECS / f"{name}.kv", quant="int4_small")
-    assert sum(blob.bytes for item in storage.items for blob in item.blobs) <= 1.0001 * builder
+    names = {weight.name for weight in weights}
+    own = (i for i in storage.items if any(p.weight and p.weight.name in names for p in i.parts))
+    assert sum(blob.bytes for item in own for blob in item.blobs) <= 1.0001 * builder
     assert 8 in bits(storage).values()
 
 

@@ -60,6 +60,7 @@ CPU = Backend(
         "fused_projections",
         "fused_clips",
         "last_query",
+        "fused_experts",
         "no_memory_pattern",
         "folded_heads",
         "live_prefix",

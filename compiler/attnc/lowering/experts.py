@@ -28,11 +28,13 @@ class FusedExperts:
 
     Where the spec's is that too, the operator `routes`, and its inputs are x and the scores.
     Otherwise the graph does: the operator gets a row for each choice, with its expert marked.
+    With `int8_inputs` it rounds its inputs as MatMulNBits does.
     """
 
     experts: Experts
     activation: KnownActivation
     routes: bool
+    int8_inputs: bool
 
 
 def capture_obstacle(lowered: LoweredModel) -> str | None:
@@ -66,7 +68,8 @@ def _layers(lowered: LoweredModel) -> Iterator[tuple[Instruction, Experts, Store
         yield lowered.instructions[tensor], tensor.op, stored
 
 
-def _capabilities(op: Experts, stored: StoredExperts) -> Iterator[str]:
+def _capabilities(request: Request, op: Experts, stored: StoredExperts) -> Iterator[str]:
+    yield from ["qmoe_int8_inputs"] * request.backend.quantised_in_f32
     yield "qmoe" if isinstance(stored.up, Quantised) else "moe"
     if (known := recognise(op.activate, gated=op.gated)) and known.name != "swiglu":
         yield "moe_activations"
@@ -80,6 +83,8 @@ def _obstacles(request: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
             (matrix.bits, matrix.block) if isinstance(matrix, Quantised) else None
             for matrix in (stored.up, stored.down)
         }
+        dense = None in packings and not request.backend.readback_waits
+        yield dense, "in floats the split form is as fast, and it is standard"
         yield len(packings) > 1, "an expert's two matrices are quantised differently"
         tile = _DENSE_TILE if packings == {None} else _QUANTISED_TILE
         yield op.up.inputs % tile or op.down.inputs % tile, f"a width is no multiple of {tile}"
@@ -91,7 +96,7 @@ def _obstacles(request: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
             yield odd, "the operator reads 4-bit zero points in pairs, and their number is odd"
         wide = packings != {None} and instruction.compute != request.target.dtype
         yield wide, "quantised experts are in an `in_f32` region"
-        yield from lacks(request, *_capabilities(op, stored))
+        yield from lacks(request, *_capabilities(request, op, stored))
 
 
 def _fuse(request: Request, lowered: LoweredModel) -> LoweredModel:
@@ -105,8 +110,9 @@ def _fuse(request: Request, lowered: LoweredModel) -> LoweredModel:
         routes = not op.weighs_input and _is_softmax_of_best(weights, scores, op.active)
         if routes:
             instruction = replace(instruction, inputs=instruction.inputs[:2], f32_inputs=())
-        fused[instruction.tensor] = replace(instruction, op=FusedExperts(op, activation, routes))
-        relies_on.update(_capabilities(op, stored))
+        whole = FusedExperts(op, activation, routes, request.backend.quantised_in_f32)
+        fused[instruction.tensor] = replace(instruction, op=whole)
+        relies_on.update(_capabilities(request, op, stored))
     return replace(lowered.with_instructions(fused), relies_on=tuple(sorted(relies_on)))
 
 

@@ -71,7 +71,11 @@ def _matrices(tensor: Tensor) -> tuple[Weight, ...]:
 
 
 def choose_packings(
-    model: Model, target: Target, outliers: Mapping[Weight, float] | None = None
+    model: Model,
+    target: Target,
+    outliers: Mapping[Weight, float] | None = None,
+    *,
+    calibrated: bool = False,
 ) -> dict[Weight, Packing]:
     """The matrices that are quantised, and how.
 
@@ -85,7 +89,7 @@ def choose_packings(
     stacks = {w: t.op for t in tensors if isinstance(t.op, Experts) for w in _matrices(t)}
     backend, heads = BACKENDS[target.provider], heads_of(model)
     weight_only = not backend.quantised_in_f32
-    inner = {up for ups, _ in mlps(model.decoder) for up in ups if backend.costly_blocks}
+    long_blocks = _in_long_blocks(model, target, columns, calibrated=calibrated)
     multiplied = {t.op.weight for t in tensors if weight_only and isinstance(t.op, Linear)}
 
     def packing(weight: Weight, quant: Quant) -> Packing:
@@ -93,11 +97,7 @@ def choose_packings(
             return _expert_packing(stacks[weight], quant, target)
         if quant == "int8_fast" and weight not in tables and weight not in heads:
             return Packing(8, _RUN, integer=True)
-        # What goes into an MLP's activation loses least by long blocks. In a narrow model that is
-        # still more than `int4_small` can spare.
-        narrow = quant == "int4_small" and columns[weight] < 2 * _LONG_BLOCKS_FROM
-        long = not narrow and (weight in inner or (quant == "int4_small" and weight in tables))
-        own = _packing(quant, columns[weight], weight in tables, target, long=long)
+        own = _packing(quant, columns[weight], weight in tables, target, long=weight in long_blocks)
         return _for_weight_only_gemm(own, columns[weight]) if weight in multiplied else own
 
     if weight_only and "int8_fast" in (target.quant, *(q for _, q in target.quant_overrides)):
@@ -193,6 +193,20 @@ def _for_experts(tensors: Iterable[Tensor], target: Target) -> Iterator[tuple[We
 def _takes_long_blocks(columns: int, table: bool) -> bool:
     whole = columns >= _LONG_BLOCKS_FROM and columns % 64 == 0
     return whole and (not table or _can_be_looked_up(columns, 64))
+
+
+def _in_long_blocks(
+    model: Model, target: Target, columns: Mapping[Weight, int], *, calibrated: bool
+) -> set[Weight]:
+    """Those that lose least by it, as far as the build's accuracy can spare."""
+    tensors, small = model.decoder.tensors, target.quant == "int4_small"
+    chosen = {t.op.table for t in tensors if small and isinstance(t.op, Lookup)}
+    if BACKENDS[target.provider].costly_blocks:
+        chosen |= {up for ups, _ in mlps(model.decoder) for up in ups}
+        if small and calibrated:
+            attends = (t for t in tensors if isinstance(t.op, Attend))
+            return chosen | {*_linears_before([x for t in attends for x in t.inputs])}
+    return {w for w in chosen if not small or columns[w] >= 2 * _LONG_BLOCKS_FROM}
 
 
 def _with_outliers(model: Model, outliers: Mapping[Weight, float]) -> Iterator[Weight]:

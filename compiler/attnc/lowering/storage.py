@@ -19,13 +19,14 @@ from attnc.ir.head_linear import HeadLinear
 from attnc.ir.model import Model
 from attnc.ir.program import Attend, Constant, Linear, Lookup, Norm, Tensor, Weight, compares
 from attnc.ir.recurrent import Convolve
+from attnc.lowering.activations import recognise
 from attnc.lowering.quantisation import Packing, choose_packings, heads_of, matrix_of
 from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
 _ELEMENT_BYTES = {"u8": 1, "i32": 4} | {str(name): size for name, size in DTYPE_BYTES.items()}
-_LONGEST_RUN = 32  # of a rotation that a step applies to weights
+_LONGEST_RUN = 64  # of a rotation that a step applies to weights
 
 
 @dataclass(frozen=True)
@@ -273,8 +274,10 @@ class _Layout:
     def __init__(self, model: Model, target: Target, findings: Findings) -> None:
         self.dtype = target.dtype
         self.packings = choose_packings(model, target)
-        outliers = findings.outliers
-        self._fitted = choose_packings(model, target, outliers) if outliers else self.packings
+        self._fitted = self.packings
+        if findings != Findings():
+            calibrated = bool(findings.mean_squares)
+            self._fitted = choose_packings(model, target, findings.outliers, calibrated=calibrated)
         self._mean_squares = findings.mean_squares
         self._backend = BACKENDS[target.provider]
         self._has_4_bits = any(packing.bits == 4 for packing in self.packings.values())
@@ -309,7 +312,9 @@ class _Layout:
         # Scales that need no cast spare the graph two nodes for each matrix of each expert.
         scales: DType = "f32" if backend.quantised_in_f32 else element
         # The fused operator is right with this order on every provider.
-        interleaved = op.gated and "fused_experts" in backend.rules
+        known = recognise(op.activate, gated=op.gated)
+        faster = known and known.name == "swiglu" and op.up.weight in self.packings
+        interleaved = op.gated and bool(faster or backend.readback_waits)
         source = tensor.inputs[0].op
 
         def stored(stack: Stack, norm: Norm | None = None) -> Stored:

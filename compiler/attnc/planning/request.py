@@ -55,7 +55,7 @@ class Request:
         target = self.target
         if target.contrib is not None:
             return target.contrib
-        fused = (Recur, Experts) if "fused_experts" in self.backend.rules else Recur
+        fused = (Recur, Experts) if self.backend.readback_waits else Recur
         own = any(isinstance(tensor.op, fused) for tensor in self.spec.model.decoder.tensors)
         own |= target.quant != "none" or target.int8_cache
         return own and self.spec.cache.form in ("auto", "gqa")

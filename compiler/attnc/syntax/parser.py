@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -24,6 +24,7 @@ _HEADER = re.compile(r"(?:\s|#[^\n]*+)*+(?:kv[^\S\n]+([^\s#]+))?")
 CONTINUES_A_LINE = {"then", "else", "and", "or", ",", "}"}
 
 
+@lru_cache(maxsize=32)  # a compile reads the same files for the plan, the config and the copy
 def parse(source: Source, reader: bool = True) -> tree.Module:
     """The file's tree. Raises an `AttncError` with a mistake for each statement that has one.
 

@@ -93,6 +93,16 @@ def test_16_bits_and_quantised(tmp_path, form, quant, error):
     assert np.linalg.norm(got - want) < error * np.linalg.norm(want)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpus_fused_operator_computes_what_the_split_form_does(tmp_path, case):
+    path, want = prepared(tmp_path, case)
+    spec(tmp_path, **CASES[case][0], target='quant = int4, quant_overrides = [["table", none]]')
+    assert "qmoe" in attnc.explain(path).data["relies_on"]
+    fused, split = (results(path, TOKENS, without=off) for off in ([], ["fused_experts"]))
+    assert np.linalg.norm(fused - split) < 0.01 * np.linalg.norm(split)
+    assert np.linalg.norm(fused - want) < 0.2 * np.linalg.norm(want)
+
+
 def test_experts_without_a_gate(tmp_path):
     save(tmp_path, MIXTURE.tensors("each", gated=False))
     path = spec(tmp_path, "gated = false", "fn(up) = relu(up) * relu(up)")
@@ -104,7 +114,9 @@ def test_experts_without_a_gate(tmp_path):
 def test_a_token_costs_only_its_active_experts(tmp_path, options):
     """By ORT's own profile, which would also show weights that it casts on every step."""
     path, _ = prepared(tmp_path, "softmax")
-    folder = attnc.compile(path, tmp_path / "out", capacity=8, **options).folder
+    folder = attnc.compile(
+        path, tmp_path / "out", capacity=8, without=["fused_experts"], **options
+    ).folder
     settings = ort.SessionOptions()
     settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")
     session = ort.InferenceSession(folder / "model.onnx", settings)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.ops.runs import filled
-from attnc.emission.ops.weights import Weights
+from attnc.emission.ops.weights import INT8_ACTIVATIONS, Weights
 from attnc.ir import program as p
 from attnc.ir.experts import Experts
 from attnc.lowering.experts import FusedExperts
@@ -99,6 +99,7 @@ def fused_form(
             expert_weight_bits=packed and packed.bits,
             block_size=packed and packed.block,
             weights_prepacked=packed and 0,
+            accuracy_level=INT8_ACTIVATIONS if fused.int8_inputs else None,
         )
         return result
 

@@ -27,7 +27,7 @@ VIEW = "@"
 
 _CONTRIB = "com.microsoft"
 # Lets the CPU kernel round activations to int8. Without it, decoding is several times slower.
-_INT8_ACTIVATIONS = 4
+INT8_ACTIVATIONS = 4
 
 
 def squares_output(linear: Tensor) -> str:
@@ -126,7 +126,7 @@ class Weights:
             N=own(matrix.codes).shape[0],
             bits=matrix.bits,
             block_size=matrix.block,
-            accuracy_level=_INT8_ACTIVATIONS,
+            accuracy_level=INT8_ACTIVATIONS,
         )
         return result
 
@@ -202,7 +202,7 @@ class Weights:
             N=matrix.codes.shape[0],
             bits=matrix.bits,
             block_size=matrix.block,
-            accuracy_level=_INT8_ACTIVATIONS,
+            accuracy_level=INT8_ACTIVATIONS,
         )
         return self._corrected(result, matrix.residue, x, inner) if matrix.residue else result
 

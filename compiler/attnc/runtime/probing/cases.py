@@ -239,6 +239,10 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
         for bits, active in ((4, 1), (8, 2))
         for zero_points in (False, True)
     ],
+    "qmoe_int8_inputs": lambda c: [
+        replace(case, attributes={**case.attributes, "accuracy_level": 4})
+        for case in PROBES["qmoe"](c)
+    ],
     "moe_activations": lambda c: [c.experts(name) for name in ("geglu", "relu2")],
     "gather_quantized": lambda c: [c.quantised("GatherBlockQuantized", bits) for bits in (4, 8)],
 }
