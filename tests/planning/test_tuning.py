@@ -135,6 +135,7 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         "paired_latents": "deepseek_v3",
         "fused_experts": "qwen3_moe",
         "host_embedding": "gemma4",
+        "fused_convolution": "lfm2",
     }
 
     @functools.cache
@@ -144,9 +145,11 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
         return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
 
     for name in NAMES:
-        options = {"contrib": name.startswith(("gqa_", "skip_"))}
+        options = {"contrib": name.startswith(("gqa_", "skip_", "fused_conv"))}
         if name == "untiled_int8":
             options = {"cache_dtype": "int8"}
+        if name == "weight_only_gemm":
+            options = {"quant": "int4"}
         provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
         spec = tiny(others[name]).spec if name in others else specs[provider]
         with_it, without_it = (graph(spec, provider, off, **options) for off in ((), (name,)))

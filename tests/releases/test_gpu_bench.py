@@ -15,7 +15,6 @@ from tests.bench.cuda import builder_folder
 from tests.bench.gpu import builder_graph, parity, speed
 from tests.releases.installed import environment_of_no_gpu, needs_tracer
 from tests.releases.tracing import Step, trace
-from tests.releases.tracing.device import on_an_a100
 from tests.support.genai_folder import GenaiFolder
 
 pytestmark = needs_tracer
@@ -62,7 +61,7 @@ def test_all_of_it_runs_over_the_stand_in_without_genai(tmp_path):
     layers = Counter((r["model"], r["build"]) for r in data["kernels"] for _ in r["layers"])
     assert list(layers.values()) == [2 * speed.SMALL.layers] * 4
     for result in data["kernels"]:
-        assert result["ran"] == [on_an_a100(result["predicted"])], result
+        assert result["ran"] == [result["predicted"]], result
 
 
 def described(folder):

@@ -4,8 +4,6 @@ import json
 import threading
 import time
 
-from attnc.backends import kernels
-
 
 class Report:
     def __init__(self, file, machine):
@@ -51,6 +49,5 @@ def _line(part, result):
     if part == "times":
         return f"{title}: prefill {result['prefill_ms']:.1f} ms, token {result['token_ms']:.2f} ms"
     ran, predicted = " and ".join(result["ran"]) or "not in the log", result["predicted"]
-    before_sm_90 = (predicted, ran) == (kernels.CUDNN, kernels.FLASH)
-    mark = "" if ran == predicted or before_sm_90 or not result["ran"] else " (DIFFERS)"
+    mark = "" if ran == predicted or not result["ran"] else " (DIFFERS)"
     return f"{title}: predicted {predicted}, ran {ran}{mark}"

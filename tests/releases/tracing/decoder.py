@@ -30,7 +30,7 @@ def trace(source, steps, capture, arena):
         session = load(folder, capture=capture, arena=arena, profiled=True)
         loaded = device.allocated() - before
         runs = [_run(session, folder, step, loaded, capture, i) for i, step in enumerate(steps)]
-        profile = device.Profile(session, folder.attributes)
+        profile = device.Profile(session, folder)
     for result, span, timed in runs:
         result.nodes = profile.nodes(*span, timed)
     return [result for result, _, _ in runs]

@@ -143,10 +143,10 @@ def _parse(log):
 class Profile:
     """ORT's profile of a session, which tells when each node ran. Reading it ends the profiling."""
 
-    def __init__(self, session, attributes):
+    def __init__(self, session, folder):
         origin = session.get_profiling_start_time_ns()
         records = json.loads(Path(session.end_profiling()).read_text(), strict=False)
-        self._attributes = attributes
+        self._folder = folder
         spans = (
             (origin + 1000 * r["ts"], origin + 1000 * (r["ts"] + r["dur"] + 1), r)
             for r in records
@@ -172,5 +172,6 @@ class Profile:
             for key in ("input_type_shape", "output_type_shape")
         )
         on_host = facts["provider"] == "CPUExecutionProvider"
-        read, attributes = int(facts["activation_size"]), self._attributes.get(name, {})
+        read = max(int(facts["activation_size"]) - self._folder.outer_weights.get(name, 0), 0)
+        attributes = self._folder.attributes.get(name, {})
         return Node(name, facts["op_name"], on_host, inputs, outputs, read, attributes)

@@ -14,11 +14,17 @@ class HollowFolder(GenaiFolder):
     def __init__(self, source, path):
         super().__init__(source)
         self.path, self.attributes, sizes = Path(path), {}, {}
+        self.outer_weights = {}  # bytes by node, which ORT's profile takes for a branch's inputs
         for file in (*Path(source).glob("*.onnx"), *Path(source).glob("*config.json")):
             shutil.copy(file, self.path)
         for file in self.path.glob("*.onnx"):
-            for graph in graphs_in(onnx.load(file, load_external_data=False).graph):
+            main = onnx.load(file, load_external_data=False).graph
+            entries = ((t.name, entry) for t in main.initializer for entry in t.external_data)
+            lengths = {name: int(entry.value) for name, entry in entries if entry.key == "length"}
+            for graph in graphs_in(main):
                 for node in graph.node:
+                    if node.name and graph is not main:
+                        self.outer_weights[node.name] = sum(lengths.get(x, 0) for x in node.input)
                     if "Attention" in node.op_type:
                         self.attributes[node.name] = {a.name: a.i for a in node.attribute}
                 for tensor in graph.initializer:
