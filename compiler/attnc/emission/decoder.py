@@ -85,7 +85,12 @@ class _ProgramEmitter:
     def run(self, tensors: Sequence[p.Tensor]) -> None:
         for tensor in tensors:
             with self._b.scope(scope_of(tensor)):
-                self.values[tensor] = self._emit(self._plan.instructions[tensor])
+                instruction = self._plan.instructions[tensor]
+                value = self.values[tensor] = self._emit(instruction)
+            if self._step.single and tensor.has_rows and tensor.width:
+                # ORT reuses a buffer, with no allocation, for a later value of the same stated
+                # shape. A prompt's are left unstated, as it would then hold them all at once.
+                value.element, value.shape = instruction.element, ("batch", tensor.width)
         if self._plan.model.decoder.result in tensors:
             self._logits()
 

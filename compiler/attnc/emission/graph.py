@@ -240,10 +240,15 @@ class Builder:
         return self.graph
 
     def _reshape(self, x: Operand, shape: Operand, **attributes: Any) -> Value:
-        """Of two in a row, one that states every size takes the place of both."""
+        """Of two in a row, one that states every size takes the place of both.
+
+        There is no node where the value is known to have those sizes already.
+        """
         assert isinstance(x, Value)
         source = self._reshaped.get(x, x)
         stated = isinstance(shape, list) and 0 not in shape
+        if stated and source.shape and len(source.shape) > 1 and shape == [-1, *source.shape[1:]]:
+            return source
         (result,) = self.several("Reshape", 1, source if stated else x, shape, **attributes)
         self._reshaped[result] = source
         return result

@@ -69,12 +69,20 @@ def split_heads(
     """
     b, rope, size = step.b, step.shared(Rope), group.head_dim
 
+    def of_one(rows: Value, *sizes: int) -> Value:
+        value = b("Reshape", rows, [-1, *sizes])
+        if step.single:  # so that ORT can reuse the buffers of what follows
+            value.element, value.shape = step.plan.target.dtype, ("batch", *sizes)
+        return value
+
     def cut(rows: Value, count: int, order: Order, one: bool = single) -> Heads:
-        if order == "token":
-            shape = [-1, 1, count * size] if one else step.row_shape(count * size)
-            return Heads(b, b("Reshape", rows, shape), count, size, order, one)
         if one:
-            return Heads(b, b("Reshape", rows, [-1, count, 1, size]), count, size, order, one)
+            sizes = (1, count * size) if order == "token" else (count, 1, size)
+            return Heads(b, of_one(rows, *sizes), count, size, order, one)
+        if order == "token":
+            return Heads(
+                b, b("Reshape", rows, step.row_shape(count * size)), count, size, order, one
+            )
         x = b("Transpose", b("Reshape", rows, step.row_shape(count, size)), perm=[0, 2, 1, 3])
         return Heads(b, x, count, size, order, one)
 

@@ -155,19 +155,23 @@ def _low_rank(e: TensorEmitter, i: Instruction, op: LowRank, x: Value) -> Value:
 
 def _norm(e: TensorEmitter, i: Instruction, op: p.Norm, x: Value) -> Value:
     b, width = e.b, i.tensor.width
+    heads = width // op.per, 1, op.per  # as attention wants those of one token
     if op.weight:
         scale = e.weights.vector(op.weight, i.compute, op.offset)
     else:
         scale = b("Expand", b.const(1.0, i.compute), [op.per])
     if op.per != width:
-        x = b("Reshape", x, [-1, op.per])
+        x = b("Reshape", x, [0 if i.tensor.has_rows else -1, *heads])
     if op.kind == "rms":
         x = b("RMSNormalization", x, scale, axis=-1, epsilon=float(op.eps))
     else:
         bias = e.weights.vector(op.bias, i.compute) if op.bias else None
         x = b("LayerNormalization", x, scale, bias, axis=-1, epsilon=float(op.eps))
     x = e.narrowed(i, x)
-    return x if op.per == width else b("Reshape", x, [-1, width])
+    if op.per == width:
+        return x
+    x.shape = (None, *heads)
+    return b("Reshape", x, [-1, width])
 
 
 def _skip_norm(e: TensorEmitter, i: Instruction, op: SkipNorm, x: Value, skip: Value) -> Value:
