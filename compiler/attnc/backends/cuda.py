@@ -87,6 +87,7 @@ CUDA = Backend(
         "gqa_reader",
         "gqa_window_prefill",
         "skip_norms",
+        "fused_clips",
     ),
     prefer=_prefer,
     predict=predict,

@@ -86,6 +86,9 @@ def _memory(plan: Plan, memory: Footprint) -> Iterator[str]:
     beside = f", and {size(memory.host_weights)} in host memory" if memory.host_weights else ""
     yield f"  weights: {size(memory.weights)}{beside}"
     yield f"  caches: {size(memory.caches)}"
+    if tower := memory.tower:
+        each = f"about {size(tower.per_token)} for each token of the image that it encodes"
+        yield f"  image tower: {size(tower.weights)} of the weights, and {each}"
     if memory.peak is not None and memory.reserved is not None:
         yield f"  peak of a step of {counted(memory.step or 0, 'token')}: {size(memory.peak)}"
         yield f"  what ORT's arena reserves for that step: {size(memory.reserved)}"

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from attnc.diagnostics import error
 from attnc.emission import graphs, names
 from attnc.emission.graph import ELEMENTS, Element, Graph, Value, element_bytes
+from attnc.emission.media import vision_graph
 from attnc.ir.state import State
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.plan import Plan
+from attnc.reports.towers import bytes_per_token
 
 
 def loaded_bytes(graph: Graph) -> int:
@@ -30,11 +32,18 @@ def loaded_bytes(graph: Graph) -> int:
 
 
 @dataclass(frozen=True)
+class TowerMemory:
+    weights: int
+    per_token: int
+
+
+@dataclass(frozen=True)
 class Footprint:
     """Bytes where the model runs, for one sequence. `host_weights` lie beside a separate device.
 
     `peak` is what a step of `step` tokens needs on top of the rest, if one was asked about.
     `reserved` is what ORT takes from the device to serve that step, and so decides whether it fits.
+    `tower` is an image tower's share of the weights, and what it needs for each token of an image.
     """
 
     weights: int
@@ -43,6 +52,7 @@ class Footprint:
     step: int | None
     peak: int | None
     reserved: int | None
+    tower: TowerMemory | None = None
 
 
 def footprint(plan: Plan, step: int | None) -> Footprint:
@@ -55,7 +65,7 @@ def footprint(plan: Plan, step: int | None) -> Footprint:
                 f"`--step` estimates a GPU's memory, and the target is the {plan.backend.label}",
                 hint="choose a GPU target, or measure the peak here with `attnc bench`",
             )
-        return Footprint(plan.storage.bytes, 0, caches, None, None, None)
+        return Footprint(plan.storage.bytes, 0, caches, None, None, None, _tower(plan))
     built, peak, reserved = graphs.build(plan), None, None
     loaded = {name: loaded_bytes(graph) for name, graph in built.items()}
     on_host = loaded.pop(names.EMBEDDING) if plan.uses(HOST_EMBEDDING.name) else 0
@@ -63,7 +73,14 @@ def footprint(plan: Plan, step: int | None) -> Footprint:
         from attnc.reports.peak import step_memory  # ONNX is slow to import
 
         peak, reserved = step_memory(plan, built[names.DECODER], step)
-    return Footprint(sum(loaded.values()), on_host, caches, step, peak, reserved)
+    return Footprint(sum(loaded.values()), on_host, caches, step, peak, reserved, _tower(plan))
+
+
+def _tower(plan: Plan) -> TowerMemory | None:
+    media = plan.model.media
+    if not (media and media.image.mixes_patches):
+        return None
+    return TowerMemory(loaded_bytes(vision_graph(plan, media.image)), bytes_per_token(plan))
 
 
 def _copies(state: State) -> int:

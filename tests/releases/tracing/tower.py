@@ -20,8 +20,9 @@ def trace(source, tokens):
         entry = folder.manifest["contract"]["media"]
         media = images.made_up(entry, [tokens], np.random.default_rng(0))
         [image] = images.split(media, entry)
-        # A list's graph reads back how many patches are real, and a division checks its divisor.
-        reads = [np.int32(image.tokens * images.described(entry)["merge"] ** 2), np.int64(2)]
+        # A list's graph reads back how many patches are real.
+        real = np.int32(image.tokens * images.described(entry)["merge"] ** 2)
+        reads = [real] if images.PATCH_POSITIONS in media else []
         before = device.allocated()
         session = decoder.load(folder, arena=False, profiled=True, graph="vision.onnx")
         loaded, binding = device.allocated() - before, session.io_binding()

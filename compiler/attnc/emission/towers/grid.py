@@ -8,6 +8,12 @@ from attnc.emission.sharing import Shared, counting, once
 from attnc.ir.attention import Rotation
 
 
+def divided(b: Builder, x: Value, by: Value | int) -> tuple[Value, Value]:
+    """The quotient and the remainder. On a device, Mod would wait to check its divisor."""
+    quotient = b("Div", x, by)
+    return quotient, b("Sub", x, b("Mul", quotient, by))
+
+
 class Grid(Shared):
     """`x` and `y` have a coordinate for each row. The rows fill a rectangle, in any order."""
 
@@ -52,9 +58,8 @@ class Grid(Shared):
             return b("Add", b("Mul", y, across), x)
 
         across = b("Div", self.extent(self.x), side)
-        square = counted(b("Div", self.y, side), b("Div", self.x, side), across)
-        within = counted(b("Mod", self.y, side), b("Mod", self.x, side), side)
-        wanted = counted(square, within, side * side)
+        (row, down), (column, along) = divided(b, self.y, side), divided(b, self.x, side)
+        wanted = counted(counted(row, column, across), counted(down, along, side), side * side)
         return b("ScatterElements", self.places(), wanted, self.places())
 
     @once
@@ -63,7 +68,8 @@ class Grid(Shared):
         b = self.b
         across = b("Div", self.extent(self.x), side)
         places = counting(b, 0, b("Div", self.count(), side * side))
-        return Grid(b, b("Mod", places, across), b("Div", places, across))
+        y, x = divided(b, places, across)
+        return Grid(b, x, y)
 
     @once
     def angles(self, rotation: Rotation, element: Element) -> tuple[Value, Value]:

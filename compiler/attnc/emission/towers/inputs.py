@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from attnc.emission.graph import Builder, Element, Value
 from attnc.emission.sharing import counting
+from attnc.emission.towers.grid import divided
 from attnc.ir import patches
 from attnc.ir.model import Encoder
 
@@ -50,9 +51,9 @@ def _in_squares(b: Builder, encoder: Encoder, side: int) -> Patches:
     grid = b.input("image_grid_thw", "i64", (1, 3))
     across = b("Div", b("Gather", grid, 2, axis=1), side)
     index = counting(b, 0, b("Shape", pixels, end=1))
-    square, within = b("Div", index, side * side), b("Mod", index, side * side)
-    x = b("Add", b("Mul", b("Mod", square, across), side), b("Mod", within, side))
-    y = b("Add", b("Mul", b("Div", square, across), side), b("Div", within, side))
+    square, within = divided(b, index, side * side)
+    corner, offset = divided(b, square, across), divided(b, within, side)
+    y, x = (b("Add", b("Mul", at, side), on) for at, on in zip(corner, offset, strict=True))
     return Patches(pixels, x, y)
 
 
@@ -64,7 +65,7 @@ def _each_image(
     channels = encoder.input_width // patch**2
     images = b.input("pixel_values", "f32", ("images", channels, layout.side, layout.side))
     places = counting(b, 0, b.const([count * count]))
-    x, y = b("Mod", places, count), b("Div", places, count)
+    y, x = divided(b, places, count)
     cut = b("Reshape", images, [0, channels, count, patch, count, patch])
     cut = b("Transpose", cut, perm=[0, 2, 4, 1, 3, 5])
 
