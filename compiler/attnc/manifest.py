@@ -191,6 +191,7 @@ class Manifest(AdapterKeys):
 
     `files` lists what attnc wrote into the folder: it replaces those and no others. `graphs` has
     the SHA-256 of each graph file, and `data_sha256` that of the data file.
+    `configs` has that of each config and tokenizer file, to tell whether the user has edited it.
     `published` has the SHA-256 of each file that attnc leaves alone once it is edited.
     """
 
@@ -204,6 +205,7 @@ class Manifest(AdapterKeys):
     files: list[str]
     plan: dict[str, Any]
     graphs: NotRequired[dict[str, str]]
+    configs: NotRequired[dict[str, str]]
     data_sha256: NotRequired[str]
     published: NotRequired[dict[str, str]]
     spec: NotRequired[Source]

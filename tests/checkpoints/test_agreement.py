@@ -1,10 +1,13 @@
 """A spec that its checkpoint's config.json contradicts compiles, with a warning."""
 
+import json
+
 import pytest
 
 import attnc
+from attnc.resources import SPECS
 from tests.support.built import change_json, copy, edited
-from tests.support.kv import transcript
+from tests.support.kv import refusal, transcript
 from tests.support.tiny import tiny
 
 CHANGES = [
@@ -48,3 +51,16 @@ def test_the_comparison_goes_on_without_the_keys_that_init_ignored(tmp_path):
 def test_a_mask_is_compared_by_meaning(tmp_path):
     spec = edited("mistral", ("causal and window", "not (k > q) and window"))
     assert attnc.compile(spec, tmp_path).warnings == ()
+
+
+def test_a_ready_spec_refuses_a_checkpoint_that_contradicts_it(tmp_path):
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = {"model_type": "llama", "rms_norm_eps": 1e-5, "tie_word_embeddings": True, **sizes}
+    config |= {"max_position_embeddings": 8192}
+    options = {"weights": tmp_path, "no_weights": True}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e5}))
+    attnc.compile(SPECS / "smollm2.kv", tmp_path / "out", **options)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e6}))
+    told = refusal(attnc.compile, SPECS / "smollm2.kv", tmp_path / "out", **options)
+    assert "error: layer 0's `rope` differs" in told

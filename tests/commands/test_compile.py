@@ -123,6 +123,7 @@ def test_a_damaged_folder_is_mended(handmade, name, fault):
         later = file.stat().st_mtime + 1
         os.utime(file, (later, later))
     assert name in attnc.compile(handmade.spec, handmade.out).written
+    (handmade.out / "genai_config.json.edited").unlink(missing_ok=True)
     assert contents(handmade.out) == whole
 
 

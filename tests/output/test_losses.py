@@ -60,3 +60,15 @@ def test_run_builds_beside_a_model_of_another_kind(other, tmp_path, monkeypatch)
     attnc.Chat(spec)
     assert contents(Path("out/llama")) == before
     assert manifest.read("out/llama-run")["contract"]["quant"] == "none"
+
+
+def test_an_edited_config_is_saved_before_it_is_replaced(handmade, finished):
+    config = finished / "genai_config.json"
+    own = config.read_text()
+    for edit, copy in (("one", "edited"), ("one", "edited"), ("two", "edited1")):
+        config.write_text(edit)
+        (note,) = attnc.compile(handmade.spec, finished, quant="int4").warnings[-1:]
+        assert f"genai_config.json.{copy}" in note.message
+        assert config.with_suffix(f".json.{copy}").read_text() == edit and config.read_text() == own
+    attnc.compile(handmade.spec, finished, quant="int4", capacity=32)
+    assert len([*finished.glob("*.edited*")]) == 2

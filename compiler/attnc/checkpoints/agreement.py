@@ -1,7 +1,8 @@
 """Compares a spec with its checkpoint's `config.json`, in what tensor shapes cannot show.
 
 The spec decides, so a difference is a warning. It is what a fine-tune with another RoPE base or
-window would otherwise get wrong without a word.
+window would otherwise get wrong without a word. A spec that is not the user's own cannot have
+meant the difference, and is refused.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from attnc.diagnostics import AttncError, Diagnostic, Span, warning
+from attnc.diagnostics import AttncError, Diagnostic, Span, error, raise_together, warning
 from attnc.frontend.families.draft import described
 from attnc.ir.attention import Group, Rotation
 from attnc.ir.experts import Experts
@@ -26,7 +27,7 @@ _CLOSE = 1e-4  # a spec may round a constant
 Numbers = tuple[float, ...]
 
 
-def disagreements(folder: Path, model: Model, capacity: int) -> list[Diagnostic]:
+def disagreements(folder: Path, model: Model, capacity: int, *, strict: bool) -> list[Diagnostic]:
     """Nothing is said without a config, or for a `model_type` that no family reads."""
     config = folder / "config.json"
     if not config.is_file():
@@ -37,9 +38,16 @@ def disagreements(folder: Path, model: Model, capacity: int) -> list[Diagnostic]
         theirs, unread = found
         differences = [*_in_groups(model, theirs, capacity), *_in_programs(model, theirs)]
     except AttncError as refusal:
+        if strict:
+            raise
         return [
             _doubt(refusal.diagnostics[0], "so the spec could not be compared with config.json")
         ]
+    if strict:
+        hint = "`attnc init CHECKPOINT` writes the spec of that config"
+        raise_together(
+            [error(f"{d} the checkpoint's config.json", at, hint) for d, at in differences]
+        )
     return [
         *(_doubt(key, "so the comparison with config.json leaves it out") for key in unread),
         *(warning(f"{what} the checkpoint's config.json", at, _HINT) for what, at in differences),

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from attnc.checkpoints.formats import mxfp4
 from attnc.checkpoints.formats.integers import FIELDS
+from attnc.checkpoints.hashing import following
 from attnc.checkpoints.integer_rows import integer_rows, row_scales
 from attnc.checkpoints.quantise import (
     Floats,
@@ -37,16 +38,25 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 def write_data(
     path: Path, tensors: Tensors, storage: Storage, advance: Callable[[int], None]
-) -> None:
-    """Write a new file. `advance` is told the size of each piece."""
+) -> str:
+    """Write a new file, and give its SHA-256. `advance` is told the size of each piece."""
     ends = dict(storage.offsets)
-    with path.open("xb") as file, ThreadPoolExecutor(_THREADS) as pool:
+    unfinished = deque(blob for item in storage.items for blob in item.blobs)
+    with path.open("xb") as file, following(path) as digest, ThreadPoolExecutor(_THREADS) as pool:
         for pieces in _transposed(_in_order(_jobs(tensors, storage), pool)):
             for blob, piece in pieces.items():
                 file.seek(ends[blob.name])
                 file.write(np.ascontiguousarray(piece).view(np.uint8).data)
                 ends[blob.name] += piece.nbytes
                 advance(piece.nbytes)
+            file.flush()
+            while unfinished:
+                first = unfinished[0]
+                digest.final_up_to(ends[first.name])
+                if ends[first.name] < storage.offsets[first.name] + first.bytes:
+                    break
+                unfinished.popleft()
+        return digest.hexdigest(storage.bytes)
 
 
 def _in_order(jobs: Iterator[Callable[[], _Pieces]], pool: Executor) -> Iterator[_Pieces]:

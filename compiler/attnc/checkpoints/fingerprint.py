@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +58,27 @@ def file_digest(path: Path) -> str:
     if real.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", real.name):
         return real.name  # the hub cache names a large file by its SHA-256
     now, stat = time.time_ns(), real.stat()
-    key = repr((real, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    if known := memo.recall(key):
+    if known := memo.recall(_key(real, stat)):
         return known[0]
     with real.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if stat.st_size >= _WORTH_REMEMBERING and now - stat.st_ctime_ns > _SETTLED_NS:
-        memo.remember(key, [digest])
+        memo.remember(_key(real, stat), [digest])
     return digest
+
+
+def backdate(path: Path) -> None:
+    """Make any later write to a new file change its time, however coarse the clock."""
+    with suppress(OSError):
+        os.utime(path, ns=(then := time.time_ns() - 2 * _SETTLED_NS, then))
+
+
+def remember_digest(path: Path, digest: str) -> None:
+    """Of a file that was backdated, and has since been at most moved or linked."""
+    stat = (real := path.resolve()).stat()
+    if stat.st_size >= _WORTH_REMEMBERING and time.time_ns() - stat.st_mtime_ns > _SETTLED_NS:
+        memo.remember(_key(real, stat), [digest])
+
+
+def _key(real: Path, stat: os.stat_result) -> str:
+    return repr((real, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))

@@ -51,17 +51,18 @@ def small_files(base: Path, adapter: Path | None, model: Model | None = None) ->
             raise AttncError(*named) from None
 
 
+def is_small(path: Path) -> bool:
+    """Whether it may be a config, a tokenizer's file, a card or a licence."""
+    return (path.suffix in _SMALL or is_licence(path.name)) and path.is_file()
+
+
 def _sources(base: Path, adapter: Path) -> dict[str, Path]:
     """A tokenizer's files are saved together, so those of two saves are never mixed."""
     own = {n: adapter / n for n in (*TOKENIZER_FILES, GENERATION_CONFIG) if (adapter / n).is_file()}
     replaced = set(_VOCABULARY) if own.keys() & _VOCABULARY else set()
     if TOKENIZER_CONFIG in own:
         replaced |= set(TOKENIZER_FILES) - set(_VOCABULARY)
-    small = (
-        path
-        for path in base.iterdir()
-        if (path.suffix in _SMALL or is_licence(path.name)) and path.is_file()
-    )
+    small = filter(is_small, base.iterdir())
     return {path.name: path for path in small if path.name not in replaced} | own
 
 

@@ -38,9 +38,11 @@ from attnc.output import contents, losses, transformers_js
 from attnc.output.folder import Data, Folder, claim
 from attnc.output.privacy import last_name
 from attnc.output.publishing import SPEC_FOLDER
+from attnc.output.receipt import Outcome, Receipt
 from attnc.reports import summary
 from attnc.reports.advice import advice
 from attnc.reports.requantisation import requantisation
+from attnc.resources import SPECS
 
 _LAYOUTS = (manifest.USUAL_LAYOUT["name"], transformers_js.NAME)
 
@@ -160,28 +162,37 @@ def compile_plan(
             small = checkpoint and stack.enter_context(
                 small_files(checkpoint, adapters_in(model).merged, model)
             )
-            tokenizer = read_tokenizer(small, model)
-            if checkpoint and not no_weights:
+            receipt = None
+            if checkpoint and small and not no_weights:
                 plan = fitted(plan, checkpoint)
                 tensors = open_weights(checkpoint, model)
                 data, weights = _weights(plan, tensors, checkpoint, places["data"])
                 requantised, costs = requantisation(plan, tensors)
                 plan = replace(plan, warnings=(*plan.warnings, *costs))
                 notes = (*tensors.notes, *requantised, *adapter_notes(model))
-                adapters = adapter_files(plan, checkpoint), adapter_keys(model)
+                keys = adapter_keys(model)
+                if options is not None:
+                    receipt = Receipt(out, plan, small, options, places, weights, keys)
             else:
                 data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
-                adapters = {}, manifest.AdapterKeys()
-            stated = model.stated or model
-            doubts = disagreements(checkpoint, stated, plan.capacity) if checkpoint else []
-            folder = stack.enter_context(claim(out, _inputs(plan, out)))
-            losses.refuse_loss(folder, plan, with_data=bool(data), finished=options is not None)
-            doubts += losses.replacement_notes(folder, plan)
-            tokenizer = _sparing(folder, tokenizer)
-            sources = contents.Sources(
-                plan, places, tokenizer, small, weights, data, options, *adapters
-            )
-            written, kept = contents.write(folder, sources)
+                keys = manifest.AdapterKeys()
+            written: tuple[str, ...] = ()
+            losing: list[Diagnostic] = []
+            if not (outcome := receipt and receipt.outcome()):
+                tokenizer = read_tokenizer(small, model)
+                doubts = _doubts(plan, checkpoint) if checkpoint else []
+                adapters = adapter_files(plan, checkpoint) if checkpoint and data else {}
+                folder = stack.enter_context(claim(out, _inputs(plan, out)))
+                losses.refuse_loss(folder, plan, with_data=bool(data), finished=options is not None)
+                tokenizer = _sparing(folder, tokenizer)
+                sources = contents.Sources(
+                    plan, places, tokenizer, small, weights, data, options, adapters, keys
+                )
+                written, kept, saved = contents.write(folder, sources)
+                losing = [*losses.replacement_notes(folder, plan, saved)]
+                outcome = Outcome(kept, [*tokenizer.warnings, *doubts])
+                if receipt:
+                    receipt.issue(outcome)
     except OSError as problem:
         where = f": {problem.filename}" if problem.filename else ""
         hint = "check the free space and the permissions, or choose another folder with `-o`"
@@ -189,11 +200,17 @@ def compile_plan(
             hint = f"close any program that has the model loaded, {hint}"
         message = f"cannot compile into {out}: {problem.strerror or problem}{where}"
         raise error(message, hint=hint) from None
-    if kept:
-        notes = (*notes, f"Kept your own {', '.join(kept)}.")
-    warnings = (*plan.warnings, *tokenizer.warnings, *doubts)
+    if outcome.kept:
+        notes = (*notes, f"Kept your own {', '.join(outcome.kept)}.")
+    warnings = (*plan.warnings, *outcome.warnings, *losing)
     advised = tuple(advice(plan, options)) if data and options is not None else ()
     return Compiled(out, written, notes, warnings, plan, data.name if data else None, advised)
+
+
+def _doubts(plan: Plan, checkpoint: Path) -> list[Diagnostic]:
+    """Nobody wrote a ready spec for the checkpoint that `--weights` gives it, so it must agree."""
+    ready = plan.spec.path.resolve().is_relative_to(SPECS)
+    return disagreements(checkpoint, plan.model.stated or plan.model, plan.capacity, strict=ready)
 
 
 def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
@@ -244,9 +261,9 @@ def _weights(
     if local:
         remember_checkpoint(source, folder)
 
-    def write(path: Path) -> None:
+    def write(path: Path) -> str:
         with _progress(storage.bytes) as advance:
-            write_data(path, tensors, storage, advance)
+            return write_data(path, tensors, storage, advance)
 
     return Data(name, source["fingerprint"], storage.bytes, write), source
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from attnc import manifest
+from attnc.checkpoints.fingerprint import remember_digest
 from attnc.checkpoints.licence import CARD
 from attnc.checkpoints.tokenizer import Tokenizer
 from attnc.emission import configs, graphs, names
 from attnc.lowering.plan import Plan
-from attnc.output import privacy, publishing, transformers_js
+from attnc.output import losses, privacy, publishing, transformers_js
 from attnc.output.card import model_card
 from attnc.output.folder import Data, Folder
 from attnc.output.publishing import as_json, manifest_file
@@ -40,12 +41,14 @@ class Sources:
     adapter_keys: manifest.AdapterKeys = field(default_factory=manifest.AdapterKeys)
 
 
-def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]:
-    """Returns the files that were written, and those of the user's that stand in for attnc's."""
+def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str], list[str]]:
+    """Returns the files that were written, those of the user's that stand in for attnc's, and the
+    copies of those that the user had edited."""
     plan, tokenizer, data = sources.plan, sources.tokenizer, sources.data
     built = _graphs(plan, sources.layout)
     copies = publishing.checkpoint_files(sources.checkpoint) if data and sources.checkpoint else {}
-    files = {**built, **_configs(folder, sources, copies), **sources.adapter_files}
+    settings = _configs(folder, sources, copies)
+    files = {**built, **settings, **sources.adapter_files}
     needed = [*files, manifest.FILE, *([data.name] if data else [])]
     folder.require_free(sorted(needed))
 
@@ -54,6 +57,7 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]
     )
     described["limits"] += (*plan.storage.limits, *tokenizer.limits)
     described["graphs"] = _digests(built)
+    described["configs"] = _digests(settings)
     described.update(sources.adapter_keys)  # type: ignore[typeddict-item]
     if sources.layout != manifest.USUAL_LAYOUT:
         described["layout"] = sources.layout
@@ -67,7 +71,11 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str]]
         files |= published
         described["published"] = _digests(published)
     described["files"] = sorted({*needed, *files})
-    return folder.update({**files, manifest.FILE: manifest_file(described)}, data), kept
+    saved = [*losses.save_edits(folder, files)]
+    written = folder.update({**files, manifest.FILE: manifest_file(described)}, data)
+    if data:
+        remember_digest(folder.path / data.name, described["data_sha256"])
+    return written, kept, saved
 
 
 def _graphs(plan: Plan, layout: manifest.Layout) -> dict[str, bytes]:

@@ -14,22 +14,25 @@ from pathlib import Path
 
 from attnc import manifest
 from attnc.checkpoints.disk import require_space
-from attnc.checkpoints.fingerprint import file_digest
+from attnc.checkpoints.fingerprint import backdate, file_digest
 from attnc.diagnostics import AttncError, error
 from attnc.output.standin import NEW, remove_stale, stand_in
 from attnc.output.system import locked, uninterrupted
 
-_STAGE = ".attnc-staging"
+STAGE = ".attnc-staging"
 
 
 @dataclass(frozen=True)
 class Data:
-    """The data file, which is written only if the folder does not hold it already."""
+    """The data file, which is written only if the folder does not hold it already.
+
+    `write` gives its SHA-256.
+    """
 
     name: str
     fingerprint: str
     size: int
-    write: Callable[[Path], None]
+    write: Callable[[Path], str]
 
 
 @dataclass(frozen=True)
@@ -85,15 +88,16 @@ class Folder:
                 return digest
         hint = "free some space, or choose a folder on another disk with `-o`"
         require_space(self.path, data.size, "the data file", hint)
-        data.write(staged := self._staged(data.name))
-        return file_digest(staged)
+        digest = data.write(staged := self._staged(data.name))
+        backdate(staged)
+        return digest
 
     def update(self, files: Mapping[str, bytes], data: Data | None) -> tuple[str, ...]:
         """Make `files`, and perhaps the data file, all that attnc has here. Returns what is new."""
         names = {*files, *([data.name] if data else [])}
         self.require_free(sorted(names))
         changed = {name for name, content in files.items() if not _holds(self.path / name, content)}
-        staged = {data.name} if data and (self.path / _STAGE / NEW / data.name).exists() else set()
+        staged = {data.name} if data and (self.path / STAGE / NEW / data.name).exists() else set()
         if not changed and not staged:
             return ()
         written = {manifest.FILE, *changed, *staged}
@@ -105,7 +109,7 @@ class Folder:
         return tuple(sorted(written))
 
     def _staged(self, name: str) -> Path:
-        path = self.path / _STAGE / NEW / name
+        path = self.path / STAGE / NEW / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -117,7 +121,7 @@ class Folder:
     def _commit(self, new: set[str], old: set[str]) -> None:
         """Move the staged files in, while a stand-in shows the finished folder."""
         with uninterrupted():
-            with stand_in(self.path, self.path / _STAGE, {*old, _STAGE}) as folder:
+            with stand_in(self.path, self.path / STAGE, {*old, STAGE}) as folder:
                 failure = _move_in(folder, new, old)
             parents = {parent for name in new | old for parent in Path(name).parents[:-1]}
             for parent in sorted(parents, reverse=True):
@@ -134,7 +138,7 @@ def _move_in(folder: Path, new: set[str], old: set[str]) -> OSError | None:
     the process be killed, the order keeps a mixed model from loading: graphs leave first and arrive
     last. And the manifest lists attnc's files at every moment.
     """
-    stage, undo = folder / _STAGE, list[Callable[[], object]]()
+    stage, undo = folder / STAGE, list[Callable[[], object]]()
 
     def move(source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -175,12 +179,12 @@ def claim(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Folder]:
     try:
         with locked(path):
             try:
-                remove_stale(path, _STAGE)  # which knows its links by the staged files
-                shutil.rmtree(path / _STAGE, ignore_errors=True)
+                remove_stale(path, STAGE)  # which knows its links by the staged files
+                shutil.rmtree(path / STAGE, ignore_errors=True)
                 yield Folder(path, _previous(path), frozenset(file.resolve() for file in inputs))
             finally:
                 with uninterrupted():
-                    shutil.rmtree(path / _STAGE, ignore_errors=True)
+                    shutil.rmtree(path / STAGE, ignore_errors=True)
     finally:
         with suppress(OSError):
             for folder in made:

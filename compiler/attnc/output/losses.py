@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 from attnc import manifest
+from attnc.checkpoints.fingerprint import file_digest
 from attnc.diagnostics import Diagnostic, error
 from attnc.lowering.plan import Plan
 from attnc.output.folder import Folder
 from attnc.output.privacy import last_name
+from attnc.textfiles import replace_file
 
 
 def refuse_loss(folder: Folder, plan: Plan, *, with_data: bool, finished: bool) -> None:
@@ -54,8 +57,24 @@ def _same_precision(previous: manifest.Manifest, plan: Plan) -> bool:
     return (old["dtype"], old["quant"]) == (plan.target.dtype, plan.target.quant)
 
 
-def replacement_notes(folder: Folder, plan: Plan) -> Iterator[Diagnostic]:
+def save_edits(folder: Folder, new: Mapping[str, bytes]) -> Iterator[str]:
+    """Copy aside each config that the user has edited. The new graph needs its own."""
+    for name, digest in (folder.previous.get("configs", {}) if folder.previous else {}).items():
+        if name not in folder.owned or not (path := folder.path / name).is_file():
+            continue
+        if (content := path.read_bytes()) != new.get(name) and file_digest(path) != digest:
+            copies = (f"{name}.edited{n or ''}" for n in itertools.count())
+            copy = next(c for c in copies if folder.is_free(c) or folder.lends(c, content))
+            replace_file(folder.path / copy, content)
+            yield copy
+
+
+def replacement_notes(folder: Folder, plan: Plan, saved: Iterable[str]) -> Iterator[Diagnostic]:
     """Weights take long to write, so a change of their kind is never silent."""
+    for copy in saved:
+        yield Diagnostic(
+            f"replaced a file that you had edited, and kept it as {copy}", level="note"
+        )
     if (
         (previous := folder.previous)
         and previous["weights"]
