@@ -3,10 +3,10 @@
 import pytest
 
 import attnc
-from attnc.backends import kernels
 from attnc.frontend.load import load
 from attnc.runtime.libraries import is_available, onnxruntime
 from attnc.targets.target import bare_release
+from tests.bench.gpu import parity
 from tests.support.parity import assert_parity, numpy_reference
 from tests.support.tiny import tiny
 
@@ -51,8 +51,7 @@ def test_the_predicted_kernels_run_and_the_graph_stays_on_the_device(name, tmp_p
     profile = attnc.profile(result.folder)
     assert not profile.cache_copied and len(profile.transfers) <= 1
     for use in profile.kernels:
-        before_sm_90 = use.predicted == kernels.CUDNN and use.ran == (kernels.FLASH,)
-        assert use.ran == (use.predicted,) or before_sm_90, use
+        assert use.ran == (use.predicted,), use
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -61,6 +60,13 @@ def test_replayed_steps_are_right(name, tmp_path):
     reference = numpy_reference(load(tiny(name).spec, {}).model, tiny(name).folder)
     only = ["prompt", "long prompt", "decode past the window"]
     assert_parity(result.folder, reference, "genai", TOLERANCE["f16"], only=only, provider="cuda")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("case", [*parity.CASES, *parity.REPLAYS])
+def test_real_head_sizes_quantisation_experts_and_recurrences(case, dtype):
+    [result] = (parity.verified if case in parity.CASES else parity.replayed)(case, dtype, "cuda")
+    assert result["passed"], result
 
 
 def test_verify_reports_the_gpu(tmp_path):

@@ -11,6 +11,7 @@ from attnc.commands.plan import plan
 from attnc.frontend.load import load
 from attnc.ir.experts import Experts
 from attnc.ir.program import Elementwise, Linear, Norm
+from attnc.reports import summary
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.graphs import nodes_of
@@ -28,6 +29,13 @@ def test_each_plans_for_both_its_targets_and_shrinks(name):
 
     small = load(SPECS / name, {}, shrink=True).model
     assert sum(np.prod(weight.shape) for weight in small.weights) < 20e6
+
+
+@pytest.mark.parametrize("target", ["cuda_bf16", "cuda_int4"])
+def test_a_target_to_ship_forgoes_no_contrib_operator(target):
+    assert "would be faster" not in "".join(
+        summary.contrib(plan(SPECS / "gemma4.kv", target=target))
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in READY if name.startswith("gemma")])
