@@ -14,7 +14,13 @@ from tests.support.tiny_tokenizer import IMAGE
 
 @pytest.mark.parametrize(
     ("dtype", "quant", "tolerance"),
-    [("f16", "none", 2e-3), ("bf16", "none", 2e-2), ("f16", "int8", 3e-2)],
+    [
+        ("f16", "none", 2e-3),
+        ("bf16", "none", 2e-2),
+        ("f16", "int8", 3e-2),
+        ("bf16", "int8", 3e-2),
+        ("bf16", "int4", 0.12),
+    ],
 )
 def test_it_scales_each_token_and_places_the_features(dtype, quant, tolerance):
     folder = built("gemma4", provider="cuda", dtype=dtype, quant=quant)

@@ -72,10 +72,10 @@ def bounds(node: m.Term, rows: Rows) -> Range:
                 (np.asarray(0.0), np.asarray(2.0**16)) if rows.head is None else _point(rows.head)
             )
         case m.PerHead(values):
-            table = np.asarray(values, np.float64)
+            per_head = np.asarray(values, np.float64)
             if rows.head is None:
-                return table.min(), table.max()
-            return _point(table[rows.head.astype(np.int64)])
+                return per_head.min(), per_head.max()
+            return _point(per_head[rows.head.astype(np.int64)])
         case m.Select(condition, then, otherwise):
             always, maybe = truth(condition, rows)
             (a, b), (c, d) = bounds(then, rows), bounds(otherwise, rows)

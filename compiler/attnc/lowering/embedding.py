@@ -18,18 +18,21 @@ def _tensors(lowered: LoweredModel) -> list[p.Tensor]:
     return decoder.ancestors(merge.inputs[0])
 
 
-def _obstacles(request: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
+def _obstacles(_: Request, lowered: LoweredModel) -> Iterator[Obstacle]:
     computes = any(t.op.weights and not isinstance(t.op, p.Lookup) for t in _tensors(lowered))
     yield computes, "the embedding is more than a lookup"
+
+
+def _in_f32(request: Request, lowered: LoweredModel) -> LoweredModel:
+    """The CPU has no 16-bit arithmetic, and cannot read a quantised table with bf16 scales."""
     quantised_bf16 = request.target.dtype == "bf16" and request.target.quant != "none"
-    yield quantised_bf16, "the CPU cannot read a quantised table with bf16 scales"
-
-
-def _in_f32(_: Request, lowered: LoweredModel) -> LoweredModel:
-    """The CPU has no 16-bit arithmetic."""
-    sums = (t for t in _tensors(lowered) if t.inputs and t.width and not isinstance(t.op, p.Lookup))
+    steps = (t for t in _tensors(lowered) if t.inputs and t.width)
     return lowered.with_instructions(
-        {t: replace(lowered.instructions[t], compute="f32") for t in sums}
+        {
+            t: replace(lowered.instructions[t], compute="f32")
+            for t in steps
+            if quantised_bf16 or not isinstance(t.op, p.Lookup)
+        }
     )
 
 

@@ -205,7 +205,9 @@ _EMITTERS: Mapping[type, Callable[..., Value]] = {
     p.Activation: _activation,
     p.Elementwise: _elementwise,
     p.Linear: lambda e, i, op, x: e.weights.linear(i.tensor, x),
-    p.Lookup: lambda e, i, op, indices: e.weights.lookup(i.tensor, indices),
+    p.Lookup: lambda e, i, op, indices: e.narrowed(
+        i, e.weights.lookup(i.tensor, indices, i.compute)
+    ),
     p.Norm: _norm,
     Rotate: _rotate,
 }

@@ -73,13 +73,12 @@ class Weights:
             self._products[members[0], x] = self._product(t, x)
         return self._products[members[0], x], members
 
-    def lookup(self, t: Tensor, indices: Value) -> Value:
+    def lookup(self, t: Tensor, indices: Value, element: Element) -> Value:
         table = self._storage.tables[t]
         if isinstance(table, Quantised):
-            return self._quantised_rows(table, indices, self._element(t))
+            return self._quantised_rows(table, indices, element)
         rows = self._b("Gather", self._stored(table.blob), indices)
-        same = table.blob.element == self._element(t)
-        return rows if same else self._b.cast(rows, self._element(t))
+        return rows if table.blob.element == element else self._b.cast(rows, element)
 
     def vector(self, weight: Weight, element: Element, offset: float = 0.0) -> Value:
         """`offset + weight`, added in f32 when the data file is written."""
