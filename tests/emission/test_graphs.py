@@ -125,7 +125,7 @@ def test_graph_capture_keeps_control_flow_out(tmp_path):
     assert not {node.op_type for node in read(model.compile())[1]} & {"If", "Loop"}
     config = json.loads((model.compile(provider="cuda") / "genai_config.json").read_text())
     options = config["model"]["decoder"]["session_options"]["provider_options"]
-    assert options == [{"cuda": {"enable_cuda_graph": "1", "use_tf32": "0"}}]
+    assert options == [{"cuda": {"enable_cuda_graph": "1", "use_tf32": "0", "sdpa_kernel": "19"}}]
 
 
 def test_the_same_inputs_give_the_same_bytes(tmp_path, attnc_process):

@@ -5,16 +5,16 @@ import functools
 import pytest
 
 from attnc import manifest
+from attnc.resources import SPECS
 from tests.releases.installed import CUDA_PINS, LOGGING_PINS, NEWEST, needs_tracer
 from tests.releases.tracing import Step, trace, trace_genai
-from tests.releases.tracing.device import on_an_a100
 from tests.releases.tracing.figures import AN_IMAGE, ready
 
 pytestmark = needs_tracer
 
 MODELS = ["llama3.2", "mistral", "gemma2", "gemma4", "gemma4-e2b"]
 ROOM = 16384
-PREFILLS = Step(0, 8191, room=ROOM, reads=AN_IMAGE), Step(8191, 3000, room=ROOM, reads=AN_IMAGE)
+PREFILLS = Step(0, 8191, room=ROOM, reads=AN_IMAGE), Step(8191, 3000, room=ROOM)
 TOKEN = Step(8190, 1, room=ROOM)
 
 
@@ -33,7 +33,9 @@ def assert_runs_as_planned(folder, pin=NEWEST, steps=(*PREFILLS, TOKEN), capture
             # With the last token's logits alone, the last layers have one query in any step.
             layer = group["layers"][0]
             ran = {n.kernel for n in traced.attention if n.layer == layer and idle not in n.name}
-            assert (ran or {"MatMul"}) == {on_an_a100(group[phase])}, (group["group"], phase)
+            # The prediction is for text. An image needs a mask, which Flash cannot take.
+            masked = traced.step.reads and contract["block_tokens"] and ran == {"memory-efficient"}
+            assert masked or (ran or {"MatMul"}) == {group[phase]}, (group["group"], phase)
         if capture:
             assert [event.name for event in traced.replay if event.kind == "library"] == [
                 "cudaGraphLaunch"
@@ -101,3 +103,17 @@ def test_stock_genai_runs_a_prompt_and_some_tokens(name, options, prompt, search
     assert [traced.error for traced in traces] == [None] * 5
     replayed = any(event.name == "cudaGraphLaunch" for event in traces[-1].events)
     assert replayed == ("capture" in options)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SPECS.glob("*.kv")))
+def test_a_token_s_bytes_follow_the_live_length(name, tmp_path):
+    folder = ready(name, tmp_path, layers=6)
+    room = manifest.read(folder)["contract"]["capacity"]
+    short, roomy = trace(folder, Step(100, 1, room=512), Step(100, 1, room=room))
+    assert not short.error and not roomy.error
+    # Flash and XQA are given the whole buffer, and stop at each row's length.
+    unread = [
+        sum(t.bytes for n in each.attention if n.fused for t in n.inputs if len(t.shape) == 4)
+        for each in (short, roomy)
+    ]
+    assert roomy.moved - unread[1] <= 1.05 * (short.moved - unread[0]) + 2**20

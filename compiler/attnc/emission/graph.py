@@ -107,7 +107,11 @@ Operand = Value | int | list[int] | None
 
 
 class Builder:
-    """Appends nodes to a graph: `b("Add", x, 1)`. A node's name is the path of its scopes."""
+    """Appends nodes to a graph: `b("Add", x, 1)`. A node's name is the path of its scopes.
+
+    Each branch has its own constants. ORT keeps a constant on one device only, and would
+    copy it in every step for a branch that wants it on another.
+    """
 
     def __init__(self, name: str) -> None:
         self.graph = Graph(name)
@@ -116,7 +120,7 @@ class Builder:
         self._names: Counter[str] = Counter()
         self._stored: dict[str, Value] = {}
         self._inputs: dict[str, Value] = {}
-        # The graph that holds each graph's constants, and those constants.
+        # The program that each graph is part of.
         self._programs = {self.graph: self.graph}
         self._constants: dict[tuple[Graph, str], Value] = {}
         self._folded: dict[Hashable, Any] = {}
@@ -153,12 +157,12 @@ class Builder:
         return [output for output in outputs if output]
 
     def const(self, data: Any, element: Element = "i64") -> Value:
-        key, program = f"{element}{data!r}".replace(" ", ""), self._programs[self._current]
-        if (program, key) not in self._constants:
+        key, graph = f"{element}{data!r}".replace(" ", ""), self._current
+        if (graph, key) not in self._constants:
             value = Value(self._unique(f"/const/{key if len(key) < 40 else element}"), element)
-            self._constants[program, key] = value
-            program.inline.append(Inline(value, data))
-        return self._constants[program, key]
+            self._constants[graph, key] = value
+            graph.inline.append(Inline(value, data))
+        return self._constants[graph, key]
 
     def stored(self, name: str, element: Element, shape: tuple[int, ...]) -> Value:
         if name not in self._stored:
@@ -223,7 +227,7 @@ class Builder:
     ) -> Graph:
         """The branch of an If or the body of a Loop. `build` takes its inputs.
 
-        A `program` has constants of its own, which ORT can place where its nodes want them.
+        A `program` is a whole decoder: it is the root of its nodes' names, and declares outputs.
         """
         outer = self._current
         with self.scope(name):

@@ -153,7 +153,8 @@ class _Layer:
         step, group, first = self._step, self._layer.group, kernels[0]
         fused = isinstance(first, GqaKernel)
         of_query: Order = "token" if fused or by_token or first.keys == "tiles" else "head"
-        of_new: Order = "token" if fused or (write == "ring" and not single) else "head"
+        takes_new = fused and (write == "kernel" or first.keys == "sliced")
+        of_new: Order = "token" if takes_new or (write == "ring" and not single) else "head"
         inside = isinstance(first, GqaKernel) and first.writes and (first.rotates or not group.rope)
         query, *new = split_heads(
             step, group, self._given, (of_query, of_new), single=single, rotate=not inside

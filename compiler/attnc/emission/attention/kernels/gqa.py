@@ -35,12 +35,12 @@ class Gqa(GroupPart):
     ) -> Attended:
         """`heads` are Q, K and V, or all three packed, and rotated unless the node does that."""
         b, step = self.b, self.step
-        query, *new = (x.by_token() for x in heads)
+        takes_new = kernel.writes or kernel.keys == "sliced"
+        query, *new = (x.by_token() for x in (heads if takes_new else heads[:1]))
         if kernel.keys == "sliced":
             return Attended(self._over_a_copy(kernel, tests, query, new, cache, sinks))
         if not kernel.writes:
-            width = self.group.kv_heads * self.group.head_dim
-            new = [b("Slice", query, [0, 0], [0, width], [1, 2])] * 2
+            new = [self._no_keys()] * 2
         # A branch works out its own counts, which then cost a step of one token nothing.
         own = step if kernel.single else step.here()
         counts, total = (
@@ -80,6 +80,13 @@ class Gqa(GroupPart):
         if step is not self.step:  # the branch ends here
             return rows
         return after(b, rows, self.group.heads * self.group.head_dim, present)
+
+    @once
+    def _no_keys(self) -> Value:
+        """K or V for a node that adds nothing to the cache."""
+        b, width = self.b, self.group.kv_heads * self.group.head_dim
+        shape = b("Concat", self.step.batch(), [0, width], axis=0)
+        return b("Expand", b.const(0.0, self.step.plan.target.dtype), shape)
 
     @once
     def _window_slots(self) -> Value:
