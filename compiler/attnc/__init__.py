@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from attnc.verification.results import Verification
 
 # Loaded on first use, so that planning a spec never imports ONNX or a runtime.
-_HOMES = {
+_MODULES = {
     "Bumped": "commands.lock",
     "Chat": "commands.run",
     "Checked": "commands.lock",
@@ -99,9 +99,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'attnc' has no attribute {name!r}")
-    value = getattr(import_module(f"attnc.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"attnc.{_MODULES[name]}"), name)
     if not isinstance(value, type):
         value = import_module("attnc.commands.typechecks").checked(value)
     return globals().setdefault(name, value)

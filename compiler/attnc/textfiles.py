@@ -18,6 +18,11 @@ from attnc.options import StrPath
 
 def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
     """A file's text, without its byte-order mark and with `\\n` for every line end."""
+    return read_verbatim(path, limit).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_verbatim(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
+    """With its own line ends, so that a file in plain UTF-8 encodes to the same bytes."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(limit + 1)
@@ -39,7 +44,7 @@ def read_text(path: StrPath, limit: int = limits.TEXT_FILE_BYTES) -> str:
             f"`{path}` is not UTF-8 text: line {line} has the byte 0x{data[problem.start]:02x}",
             hint="save the file as UTF-8",
         ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff")
 
 
 def decode(data: bytes) -> tuple[str, str]:
@@ -73,7 +78,10 @@ def replace_file(path: StrPath, data: bytes) -> None:
 
 def read_json(path: StrPath) -> dict[str, Any]:
     """The JSON object in a file."""
-    text = read_text(path)
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: StrPath) -> dict[str, Any]:
     try:
         data = json.loads(text)
     except json.JSONDecodeError as problem:

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from attnc import AttncError
-from attnc.tables import table
+from attnc.columns import aligned
 from tests.bench import peer
 from tests.bench.gpu import builder_graph
 from tests.releases.installed import NEWEST
@@ -83,7 +83,7 @@ def main():
             columns = dict(_columns(name, Path(scratch), not given.no_builder))
             labels = next(iter(columns.values()))
             rows = [[label, *(column[label] for column in columns.values())] for label in labels]
-            print(f"\n{table([[f'{name}.kv', *columns], *rows])}", flush=True)
+            print(f"\n{aligned([[f'{name}.kv', *columns], *rows])}", flush=True)
 
 
 if __name__ == "__main__":

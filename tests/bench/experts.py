@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
+from attnc.columns import aligned
 from attnc.emission.graph import Builder
 from attnc.emission.onnx_model import to_bytes
 from attnc.emission.ops.tensors import TensorEmitter
 from attnc.lowering.storage import DATA_FILE
-from attnc.tables import table
 from tests.support.mixture import planned
 
 SIZES = {"count": 128, "active": 8, "width": 704, "hidden": 2816}
@@ -103,7 +103,7 @@ def main():
                     times[each].append(time.perf_counter() - start)
             ours, theirs = (1e3 * statistics.median(laps) for laps in times.values())
             rows.append([str(tokens), f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"])
-    print(table(rows))
+    print(aligned(rows))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import attnc
 from attnc import AttncError
+from attnc.columns import aligned
 from attnc.resources import SPECS, STDLIB
-from attnc.tables import table
 from tests.bench import peer
 from tests.bench.cuda import builder_folder
 from tests.bench.gpu import builder_graph
@@ -28,12 +28,12 @@ def hollow(name, build):
     package = Path(attnc.__file__).parent
     sources = [*package.rglob("*.py"), *package.rglob("*.toml"), *STDLIB.rglob("*.kv")]
     content = b"".join(file.read_bytes() for file in (*sorted(sources), SPECS / f"{name}.kv"))
-    home = peer.CACHE / "hollow" / _digest(bytes(package)) / f"{name}-{build}"
-    folder = home / _digest(content)
+    builds = peer.CACHE / "hollow" / _digest(bytes(package)) / f"{name}-{build}"
+    folder = builds / _digest(content)
     if not folder.exists():
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        ready(name, home, **BUILDS[build]).rename(folder)
+        shutil.rmtree(builds, ignore_errors=True)
+        builds.mkdir(parents=True)
+        ready(name, builds, **BUILDS[build]).rename(folder)
     return folder
 
 
@@ -71,7 +71,7 @@ def main():
             rows[0] += [f"{runtime}: ms", "of the last", "launches"]
             for row, (seconds, launches) in zip(rows[1:], costs, strict=True):
                 row += [f"{seconds * 1e3:.2f}", f"{seconds / costs[-1].seconds:.2f}", str(launches)]
-        print(f"\n{table(rows)}", flush=True)
+        print(f"\n{aligned(rows)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 
 import attnc
+from attnc.columns import aligned
 from attnc.frontend.load import load
 from attnc.runtime.genai_session import GenaiSession
-from attnc.tables import table
 from tests.bench.models import write_random_weights
 from tests.bench.peer import CACHE, builder_export, made_once
 from tests.support import tiny_tokenizer
@@ -77,7 +77,7 @@ def main():
             built = attnc.compile(spec, Path(scratch, "model"), quant=given.quant, capacity=ROOM)
             ours, theirs = decode_times([built.folder, peer], given.threads, given.rounds)
         rows.append([name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"])
-    print(table(rows))
+    print(aligned(rows))
 
 
 if __name__ == "__main__":

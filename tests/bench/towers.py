@@ -17,8 +17,8 @@ import transformers
 
 import attnc
 from attnc import manifest
+from attnc.columns import aligned
 from attnc.runtime import binding, images
-from attnc.tables import table
 from tests.support import tiny_tokenizer as ids
 from tests.support.tiny import make
 
@@ -103,7 +103,7 @@ def main():
                 met = "met" if ours <= TARGET * theirs else "MISSED"
                 figures = f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"
                 rows.append([name, str(count), *figures, met, f"{error:.0e}"])
-    print(table(rows))
+    print(aligned(rows))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import attnc
 from attnc.checkpoints.locate import locate
+from attnc.columns import aligned
 from attnc.frontend.load import load
 from attnc.resources import SPECS
-from attnc.tables import table
 from tests.bench.meters import ATTNC, measured
 from tests.bench.models import checkpoint, write_random_weights
 from tests.bench.peer import CACHE, builder_command
@@ -110,4 +110,4 @@ if __name__ == "__main__":
     compileall.compile_dir(Path(attnc.__file__).parent, quiet=1)  # as an installed wheel is
     for part in [given.only] if given.only else parts:
         with tempfile.TemporaryDirectory() as scratch:
-            print(table([*parts[part](Path(scratch), given.repeats)]), end="\n\n", flush=True)
+            print(aligned([*parts[part](Path(scratch), given.repeats)]), end="\n\n", flush=True)

@@ -59,7 +59,7 @@ def wheel(pin):
     return table.RELEASES[table.Version.parse(pin)].wheel
 
 
-def home(requirement):
+def wheel_folder(requirement):
     return FOLDER / sys.implementation.cache_tag / requirement.replace("==", "-")
 
 
@@ -67,7 +67,10 @@ def home(requirement):
 def on_cpu(pin, genai=None):
     """`on_cpu("1.27")(function, ...)` calls it on that ORT, with the pin's default genai."""
     genai = genai or str(default_genai(table.Version.parse(pin)))
-    folders = home(f"onnxruntime=={wheel(pin)}"), home(f"onnxruntime-genai=={genai}")
+    folders = (
+        wheel_folder(f"onnxruntime=={wheel(pin)}"),
+        wheel_folder(f"onnxruntime-genai=={genai}"),
+    )
     return _Process(wheel(pin), folders, ())
 
 
@@ -95,8 +98,11 @@ def _traced(pin, gpu):
 def _stand_in(pin):
     from tests.releases.tracing import stand_in
 
-    wheels = [home(f"onnxruntime-gpu=={wheel(pin)}"), *([home(CUDA_GENAI)] * (pin == NEWEST))]
-    headers = [home(package) for package in CUDA_HEADERS[CUDA_PINS[pin]]]
+    wheels = [
+        wheel_folder(f"onnxruntime-gpu=={wheel(pin)}"),
+        *([wheel_folder(CUDA_GENAI)] * (pin == NEWEST)),
+    ]
+    headers = [wheel_folder(package) for package in CUDA_HEADERS[CUDA_PINS[pin]]]
     if missing := [folder.name for folder in (*wheels, *headers) if not folder.is_dir()]:
         raise FileNotFoundError(f"run .ci/releases to install {', '.join(missing)}")
     return wheels, stand_in.libraries(wheels, headers, CUDA_PINS[pin], wheels[0].parent)

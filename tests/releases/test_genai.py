@@ -10,7 +10,7 @@ import attnc
 from attnc import manifest
 from attnc.targets import table
 from tests.releases import jobs
-from tests.releases.installed import GENAI, NEWEST, PINS, home, needs_releases, on_cpu
+from tests.releases.installed import GENAI, NEWEST, PINS, needs_releases, on_cpu, wheel_folder
 from tests.releases.models import TOLERANCE, compiled, worst_error
 from tests.support import serving
 from tests.support.tiny import make, tiny
@@ -20,7 +20,9 @@ pytestmark = needs_releases
 
 @pytest.mark.parametrize("version", GENAI)
 def test_the_table_has_the_ort_that_each_wheel_asks_for(version):
-    [wheel] = importlib.metadata.distributions(path=[str(home(f"onnxruntime-genai=={version}"))])
+    [wheel] = importlib.metadata.distributions(
+        path=[str(wheel_folder(f"onnxruntime-genai=={version}"))]
+    )
     assert f"onnxruntime>={table.GENAI_RELEASES[table.Version.parse(version)]}" in wheel.requires
 
 

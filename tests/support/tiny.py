@@ -28,8 +28,8 @@ _MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.iter_modules(configs.__path__, f"{configs.__name__}.")
 ]
-_HOMES = {name: module for module in _MODULES for name in module.CONFIGS}
-MORE_CONFIGS = {name: module.CONFIGS[name] for name, module in _HOMES.items()}
+_DEFINED_IN = {name: module for module in _MODULES for name in module.CONFIGS}
+MORE_CONFIGS = {name: module.CONFIGS[name] for name, module in _DEFINED_IN.items()}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def make(name, folder, *, seed=0, **overrides):
     model = getattr(transformers, settings["architectures"][0])(config)
 
     generator = torch.Generator().manual_seed(seed)
-    own = getattr(_HOMES.get(name), "distribution", lambda *_: None)
+    own = getattr(_DEFINED_IN.get(name), "distribution", lambda *_: None)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
             described = key, tensor, config.get_text_config()

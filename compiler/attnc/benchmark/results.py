@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from attnc.columns import aligned
 from attnc.runtime.profiling.gpu_report import GpuReport
-from attnc.tables import table
 from attnc.verification.accuracy import Accuracy
 
 _NOISE, _CLEAR_GAIN = 0.02, 0.05
@@ -103,7 +103,7 @@ class Benchmark:
             rows.append(row)
         settings = ", ".join(f"{name} {value}" for name, value in self.settings.items())
         report = ["", str(self.gpu)] if self.gpu else []
-        return "\n".join([table(rows), "", *keys, settings, *self.notes, *report])
+        return "\n".join([aligned(rows), "", *keys, settings, *self.notes, *report])
 
 
 def _time_and_ratio(timing: Timing, baseline: Timing) -> tuple[str, str]:

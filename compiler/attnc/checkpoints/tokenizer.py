@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from attnc.manifest import Tokens
 from attnc.prompts.pipeline import FILE, LARGEST_FILE
 from attnc.prompts.reading import CONVENTIONS, Tokenization, read_tokenization
 from attnc.prompts.stock import for_stock_genai
-from attnc.textfiles import read_json, read_text
+from attnc.textfiles import read_json, read_verbatim
 
 GENERATION_CONFIG = "generation_config.json"
 CONFIGS = (GENERATION_CONFIG, "config.json")
@@ -32,7 +31,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BINARY = "tokenizer.model"
 # The byte 0x01, as byte-fallback and byte-level vocabularies spell it.
 _CONTROL_TOKENS = ("<0x01>", "\u0101")
 _PAD = "<|attnc_pad|>"
@@ -75,7 +74,7 @@ def read_tokenizer(folder: Path | None, model: Model) -> Tokenizer:
         return [n for n in found if 0 <= n < model.vocab]
 
     # genai reads neither UTF-16 nor a byte-order mark.
-    texts = {n: read_text(paths[n], LARGEST_FILE) for n in stored if stored[n].startswith(_MARKS)}
+    texts = {name: read_verbatim(paths[name], LARGEST_FILE) for name in stored if name != _BINARY}
     found = read_tokenization(folder) if folder and FILE in stored else None
     # A chat model's configs may name only the end of a document, and its tokenizer the turn's.
     end = found.special_id("eos_token") if found else None

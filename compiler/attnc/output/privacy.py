@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from attnc.textfiles import decode, parse_json
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # transformers saves the arguments that a config or a tokenizer was loaded with.
 _LOADER_ARGUMENT = re.compile(
@@ -50,7 +52,7 @@ def public_config(name: str, content: bytes) -> bytes:
     """A config without where and how it was loaded. If it tells neither, its bytes stay."""
     if not name.endswith("config.json"):
         return content
-    config = json.loads(content)
+    config = parse_json(decode(content)[0], name)
     public = _public("", config)
     return content if public == config else (json.dumps(public, indent=2) + "\n").encode()
 

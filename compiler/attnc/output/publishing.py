@@ -13,7 +13,7 @@ from attnc.checkpoints.tokenizer import CONFIGS
 from attnc.frontend.modules import File, read_files
 from attnc.output.privacy import public_config, public_name
 from attnc.syntax import tree
-from attnc.textfiles import read_json
+from attnc.textfiles import read_verbatim
 
 SPEC_FOLDER = "spec"
 
@@ -24,13 +24,8 @@ _COMMENT = re.compile("#.*")
 
 def checkpoint_files(checkpoint: Path) -> dict[str, bytes]:
     """Its configs, in plain UTF-8, and its licence."""
-    configs = {}
-    for name in CONFIGS:
-        if (path := checkpoint / name).is_file():
-            content = path.read_bytes()
-            if not content.startswith((b"{\n", b"{\r", b'{"')):
-                content = as_json(read_json(path))
-            configs[name] = public_config(name, content)
+    present = (name for name in CONFIGS if (checkpoint / name).is_file())
+    configs = {n: public_config(n, read_verbatim(checkpoint / n).encode()) for n in present}
     return configs | licence_files(checkpoint)
 
 

@@ -6,9 +6,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from attnc.columns import aligned
 from attnc.diagnostics import AttncError
 from attnc.runtime.profiling.gpu_report import GpuReport
-from attnc.tables import table
 from attnc.verification.accuracy import Accuracy
 
 
@@ -101,7 +101,7 @@ class Verification:
         total = f"{failed} of {count} scenarios failed." if failed else f"All {count} passed."
         found = map(str, filter(None, [self.accuracy, self.departure]))
         report = ["", str(self.gpu)] if self.gpu else []
-        return "\n".join([table(rows), "", *self.notes, *found, total, *report])
+        return "\n".join([aligned(rows), "", *self.notes, *found, total, *report])
 
 
 def refusal_note(scenario: str, refusal: AttncError) -> str:

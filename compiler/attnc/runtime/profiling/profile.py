@@ -155,9 +155,9 @@ def _kernels_in_order(phase: str, step: Step, log: Log) -> Iterator[tuple[int, s
     # Each layer attends in a scope of its own, and only once the layer before has done so.
     attending = (ran.name for ran in step if ran.op in _ATTENDING and "/attend/" in ran.name)
     scopes = list(dict.fromkeys(name.partition("/attend/")[0] for name in attending))
-    idle = "/decode/" if phase == "prefill" else "/prefill/"  # a graph without If runs both
+    other_phase = "/decode/" if phase == "prefill" else "/prefill/"  # a graph without If runs both
     for node, kernel in by_node.items():
-        if idle not in node:
+        if other_phase not in node:
             yield scopes.index(node.partition("/attend/")[0]), kernel
 
 

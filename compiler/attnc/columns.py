@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned left and the rest right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
