@@ -17,6 +17,7 @@ from attnc._version import __version__
 from attnc.checkpoints import memo
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import Span
+from attnc.lowering import hadamard
 from attnc.lowering.storage import Storage
 
 _WORTH_REMEMBERING = 1 << 25
@@ -46,7 +47,8 @@ def digest_of(tensors: Tensors, layout: object) -> str:
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
 
     # Two installs from git have one version and may round differently.
-    code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    modules = *sorted(Path(__file__).parent.rglob("*.py")), Path(hadamard.__file__)
+    code = [path.read_text("utf-8") for path in modules]
     sources = dataclasses.replace(tensors, notes=())
     recipe = json.dumps([__version__, code, sources, layout], default=plain)
     return hashlib.sha256(recipe.encode()).hexdigest()

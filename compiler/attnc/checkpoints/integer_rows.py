@@ -37,8 +37,7 @@ def row_scales(packed: Packed, bits: int, run: int) -> Floats:
         zeros = np.stack([zeros & 15, zeros >> 4], -1).reshape(count, -1)[:, :blocks]
     else:
         rotated = matrix @ codes.astype(np.float32).T
-    # Only the matrix's first row sees a number that the whole run shares.
-    rotated[0] -= np.repeat(zeros.ravel(), len(codes) // zeros.size) * np.float32(run)
+    rotated -= np.outer(matrix.sum(1), np.repeat(zeros.ravel(), len(codes) // zeros.size))
     peaks = np.abs(rotated, out=rotated).max(0).reshape(count, blocks, -1).max(2)
     sizes = peaks * np.abs(packed.scales.astype(np.float32))
     return _or_one(sizes.max(1) / np.float32(LARGEST_WEIGHT))

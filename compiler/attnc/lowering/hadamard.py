@@ -14,5 +14,12 @@ LARGEST_WEIGHT = 63
 
 @cache
 def hadamard(size: int) -> list[list[int]]:
-    """Sylvester's, for a power of two. It is symmetric, and its square is `size` times identity."""
-    return [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    """For a power of two. It is symmetric, and its square is `size` times the identity.
+
+    Sylvester's would gather a run's mean in one place. The Rudin-Shapiro signs spread that too.
+    """
+    signs = [(-1) ** (i & i >> 1).bit_count() for i in range(size)]
+    return [
+        [row * column * (-1) ** (i & j).bit_count() for j, column in enumerate(signs)]
+        for i, row in enumerate(signs)
+    ]
