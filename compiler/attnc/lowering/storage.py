@@ -249,7 +249,10 @@ def plan_storage(
             key = (first.inputs[0], first.in_f32, layout.packings.get(weight)) if pays else first
             together[key].append(first)
     for members in together.values():
-        layout.fuse(members)
+        # Two products are as many launches as one and its Split, and move fewer bytes.
+        apart = backend.costly_launches and len(members) == 2
+        for some in [[member] for member in members] if apart else [members]:
+            layout.fuse(some)
     for tensor in tensors:
         if isinstance(tensor.op, Experts):
             layout.mixture(tensor, tensor.op, target)

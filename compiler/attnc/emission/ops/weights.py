@@ -54,6 +54,8 @@ class Weights:
     def linear(self, t: Tensor, x: Value) -> Value:
         whole, members = self.fused(t, x)
         if len(members) == 1:
+            if not self._storage.quantised_in_f32 and t.has_rows:  # as for the parts below
+                whole.element, whole.shape = self._element(t), (f"{x.name}/rows", t.width)
             return whole
         if whole not in self._splits:
             widths = [member.width for member in members]
