@@ -80,7 +80,7 @@ def mlp_of(storage, layer):
         ("phi3", {"quant": "int4"}, [(4, 64), (4, 32)]),
         ("gpt2", {"quant": "int4"}, [(4, 64), (4, 32)]),
         ("qwen3", {"quant": "int4_small"}, [(4, 64), (4, 32)]),
-        ("qwen3", {"quant": "int4", "provider": "cuda"}, [(4, 32)] * 2),
+        ("qwen3", {"quant": "int4", "provider": "cuda"}, [(4, 32)] * 3),
     ],
     ids=str,
 )

@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import onnx
@@ -13,6 +16,7 @@ from onnx import helper, numpy_helper
 
 from tests.bench.cuda import builder_folder
 from tests.bench.gpu import builder_graph, parity, speed
+from tests.bench.gpu.workers import Worker
 from tests.releases.installed import environment_of_no_gpu, needs_tracer
 from tests.releases.tracing import Step, trace
 from tests.support.genai_folder import GenaiFolder
@@ -29,7 +33,9 @@ def run(folder, *arguments, absent, environment=()):
     paths = filter(None, [str(folder), variables.get("PYTHONPATH")])
     variables["PYTHONPATH"] = os.pathsep.join(paths)
     command = [sys.executable, "-m", "tests.bench.gpu", "--out", folder / "out.json", *arguments]
-    code = subprocess.call(command, cwd=Path(__file__).parents[2], env=variables)
+    code = subprocess.call(
+        [*command, "--minutes", "60"], cwd=Path(__file__).parents[2], env=variables
+    )
     data = json.loads((folder / "out.json").read_text())
     assert data["finished"]
     return code, data
@@ -49,8 +55,8 @@ def test_all_of_it_runs_over_the_stand_in_without_genai(tmp_path):
     assert {result["case"] for result in data["parity"] if not result["passed"]} == CASES
     assert code == 1
     for result in (*data["parity"], *data["times"], *data["kernels"]):
-        # Nor does it count an image's patches, so the graph misses their features.
-        refused = [name for name in result.get("refused", ["all"]) if "image" not in name]
+        # Nor does it count an image's patches or a clip's frames, so the graph misses their rows.
+        refused = [n for n in result.get("refused", ["all"]) if not re.search("image|audio", n)]
         assert "error" not in result or not refused, result
     assert {(r["model"], r["build"], r["length"]) for r in data["times"] if r["token_ms"]} == {
         (name, build, length)
@@ -62,6 +68,18 @@ def test_all_of_it_runs_over_the_stand_in_without_genai(tmp_path):
     assert list(layers.values()) == [2 * speed.SMALL.layers] * 4
     for result in data["kernels"]:
         assert result["ran"] == [result["predicted"]], result
+
+
+def test_a_crash_a_hang_or_an_error_costs_only_its_own_job():
+    with closing(Worker()) as worker:
+        for function, argument, seconds, told in (
+            (os._exit, 3, 60, "ended with code 3"),
+            (time.sleep, 60, 0.1, "stopped after"),
+            (int, "x", 60, "invalid literal"),
+        ):
+            [result] = worker.results(function, [argument], seconds)
+            assert told in result["error"]
+        assert list(worker.results(iter, [[{"passed": True}]], 60)) == [{"passed": True}]
 
 
 def described(folder):

@@ -23,7 +23,7 @@ from tests.bench.gpu.workers import Worker
 
 PARTS = ("parity", "times", "kernels")
 _MOST_WORKERS = 8
-_PARITY_SHARE, _LONGEST_JOB = 0.35, 120  # of the time, and in seconds
+_PARITY_SHARE, _JOB_SHARE = 0.35, 0.4  # of all the time, and of what one part has
 
 
 def main():
@@ -88,7 +88,7 @@ def _run(jobs, report, count, until, alone=False):
     def work(_):
         with closing(Worker()) as worker:
             for part, title, function, arguments in iter(pending.get, None):
-                left = min(report.started + until - time.monotonic(), _LONGEST_JOB)
+                left = min(report.started + until - time.monotonic(), _JOB_SHARE * until)
                 late = [{"error": "left out, for lack of time"}]
                 for result in worker.results(function, arguments, left) if left > 0 else late:
                     report.add(part, title | result)
