@@ -64,7 +64,7 @@ def graph_of(folder):
         ("causal and window(8)", "", CUDA, RING),
         ("causal and window(8)", "", {**CUDA, "io": "explicit", "logits": "all"}, RING),
         ("causal and window(8)", "", {**CUDA, "without": ["top_branch"]}, RING),
-        ("causal and window(5)", "", CUDA, RING[1:]),
+        ("causal and window(5)", "", CUDA, RING),
         ("causal and window(8)", "", {**CUDA, "needs": ["graph_capture"]}, READER),
         ("causal and window(8)", "", {**CUDA, "ort": "1.30"}, []),
         (f"window(8) and {IMAGES}", "", CUDA, RING),

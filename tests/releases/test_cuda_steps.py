@@ -107,13 +107,10 @@ def test_stock_genai_runs_a_prompt_and_some_tokens(name, options, prompt, search
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SPECS.glob("*.kv")))
 def test_a_token_s_bytes_follow_the_live_length(name, tmp_path):
-    folder = ready(name, tmp_path, layers=6)
-    room = manifest.read(folder)["contract"]["capacity"]
-    short, roomy = trace(folder, Step(100, 1, room=512), Step(100, 1, room=room))
-    assert not short.error and not roomy.error
+    room = {"gpt2": 1024, "phi4-mini": 4096}.get(name, 131072)
+    folder = ready(name, tmp_path, layers=6, capacity=room)
+    steps = trace(folder, Step(100, 1, room=512), Step(100, 1, room=room))
+    assert not any(traced.error for traced in steps)
     # Flash and XQA are given the whole buffer, and stop at each row's length.
-    unread = [
-        sum(t.bytes for n in each.attention if n.fused for t in n.inputs if len(t.shape) == 4)
-        for each in (short, roomy)
-    ]
-    assert roomy.moved - unread[1] <= 1.05 * (short.moved - unread[0]) + 2**20
+    short, roomy = (sum(n.moved for n in traced.nodes if not n.fused) for traced in steps)
+    assert roomy <= 1.01 * short

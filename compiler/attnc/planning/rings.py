@@ -59,7 +59,9 @@ def _slots(request: Request, facts: MaskFacts, form: Form) -> int:
     if form == "gqa":
         return facts.reach + request.backend.gqa_slack
     # genai reads a ring's length as a window plus a slack, each at least 1.
-    return request.backend.aligned(max(_span(facts, form), 2))
+    slots = max(_span(facts, form), 2)
+    # Only a masked kernel wants aligned keys, and a ring of exactly the window needs no mask.
+    return slots if facts.fills_window else request.backend.aligned(slots)
 
 
 def _span(facts: MaskFacts, form: Form) -> int:
