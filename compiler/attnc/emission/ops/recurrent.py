@@ -48,9 +48,9 @@ class Recurrent(Shared):
         state = self._states[op.states[0].name]
         # The fused operator's own state would keep a short row's pads.
         if isinstance(op, FusedConvolve) and self._unpadded and state.shape == (taps - 1, channels):
-            result, present = self._fused(op, x, self._past(state))
+            fused, present = self._fused(op, x, self._past(state))
             self._present(state, present)
-            return result
+            return fused
         window, skipped = self._window(state, x, channels), state.shape[0] + 1 - taps
         if isinstance(op, FusedConvolve):
             return self._fused(op, x, b("Slice", window, [skipped], [state.shape[0]], [1]))[0]
