@@ -13,6 +13,7 @@ from attnc.checkpoints import stacks, tensors
 from attnc.checkpoints.datafile import write_data
 from attnc.commands.adapters import adapted_plan
 from attnc.emission.ops import weights
+from attnc.lowering import long_prompts
 from tests.support.adapters import tuned
 from tests.support.built import change_json
 from tests.support.kv import refusal, transcript
@@ -42,7 +43,7 @@ def wide(*values):
 @pytest.fixture
 def exact_inputs(monkeypatch):
     """The kernel's rounding of its inputs to int8 would hide a small fault."""
-    monkeypatch.setattr(weights, "_INT8_ACTIVATIONS", 0)
+    monkeypatch.setattr(weights, "INT8_ACTIVATIONS", 0)
 
 
 @functools.cache
@@ -142,6 +143,15 @@ def test_floats_follow_the_target_and_another_quant_rounds_twice(tmp_path, quant
     assert bool(built._plan.model.kept) != twice
 
 
+@pytest.mark.parametrize("writer", ["act-order", wide("short group"), wide("compressed")])
+def test_a_long_prompt_takes_the_integer_product(tmp_path, monkeypatch, writer):
+    monkeypatch.setattr(long_prompts, "SHORTEST", 24)
+    model, twin = pair("llama", writer)
+    built = compiled(model, tmp_path)
+    assert built._plan.uses("long_prompts")
+    assert error_of(built, twin) < 0.15  # as for any 4-bit build, since its rows become int8
+
+
 def test_explain_follows_a_local_checkpoint(tmp_path):
     model = pair("llama", "awq")[0]
     assert attnc.explain(model.spec, capacity=64).data == compiled(model, tmp_path).explanation.data
@@ -168,9 +178,11 @@ def test_experts_for_cuda(tmp_path, exact_inputs, writer, fused):
 
 @pytest.mark.parametrize(("name", "writer"), [("mixtral", "short group"), wide("gpt2", "awq")])
 def test_verify_compares_with_the_decoded_weights(tmp_path, exact_inputs, name, writer):
-    folder = compiled(pair(name, writer)[0], tmp_path).folder
-    checked = attnc.verify(folder, tolerance=1e-6)
+    checked = attnc.verify(pair(name, writer)[0].spec, capacity=128)
     assert checked.passed and checked.reference == "transformers", str(checked)
+    assert "checkpoint's own" in str(checked)
+    for outcome in checked.outcomes:
+        assert outcome.tolerance <= 0.05 and outcome.error < 1e-4, str(checked)
 
 
 @pytest.mark.matrix

@@ -51,6 +51,8 @@ class Evidence:
                 "The scenarios are compared with NumPy on the folder's own 4-bit weights, and "
                 "`text` with the checkpoint."
             )
+        elif found.kept:
+            notes.append("The 4-bit weights are the checkpoint's own, so the bound is int8's.")
         elif self.rounded.strays:
             notes.append(
                 f"`{self.rounded.strays[0]}` is not the checkpoint's weight rounded to its nearest "
@@ -110,8 +112,8 @@ class Evidence:
 
     def _references(self, judge: Transparent, spec: NumpyModel, base: Tensors | None) -> References:
         spec = judge if isinstance(judge, NumpyModel) else spec
-        if self.rounded.strays or not self.rounded.matrices:
-            return References(judge, spec)
+        if self.rounded.kept or self.rounded.strays or not self.rounded.matrices:
+            return References(judge, spec, kept=self.rounded.kept)
         read = self.rounded.over(spec.read, base.read if base else None)
         return References(judge, spec, replace(spec, read=read, f32_products=True))
 

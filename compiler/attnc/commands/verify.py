@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from attnc import manifest
-from attnc.checkpoints.adapters import adapted, open_weights, with_merged
+from attnc.checkpoints.adapters import open_weights, with_merged
 from attnc.checkpoints.locate import locate
 from attnc.checkpoints.overlay import small_files
-from attnc.commands.adapters import Adapters, adapters_in, adapters_of
+from attnc.commands.adapters import Adapters, adapters_in, adapters_of, with_checkpoints
 from attnc.commands.arguments import Progress, is_folder, is_foreign, note, quiet, refuse_overrides
 from attnc.commands.calibrate import calibrate_on_random_ids
 from attnc.commands.compile import compile_plan
@@ -295,7 +295,7 @@ def _compiled(
         if loaded.target.int8_cache:
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
-    plan = make_plan(adapted(loaded), options)
+    plan = make_plan(with_checkpoints(loaded, options), options)
     if "moe_activations" in plan.relies_on and not is_available(plan.target.provider):
         progress(note("the CPU's MoE lacks this activation, so the experts get the split form"))
         without = [*(options.get("without") or ()), FUSED_EXPERTS.name]

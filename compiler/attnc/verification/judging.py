@@ -38,11 +38,13 @@ class References:
     """`checkpoint` is transformers or NumPy. `spec` is NumPy, if the folder's spec is known.
 
     `rounded` is the spec with the folder's own 4-bit matrices, if it has any that can be read.
+    There is no need of it if they are `kept`: a quantised checkpoint's own.
     """
 
     checkpoint: Transparent
     spec: NumpyModel | None = None
     rounded: NumpyModel | None = None
+    kept: bool = False
 
     @property
     def nearest(self) -> Transparent:
@@ -52,7 +54,10 @@ class References:
         """Whose bound the scenarios have. Beside `rounded`, only 8-bit errors are left."""
         if self.spec and swaps_experts(contract):
             return "none"
-        return "int8" if self.rounded else quant_of(contract)
+        return "int8" if self.rounded else self.against_checkpoint(contract)
+
+    def against_checkpoint(self, contract: Contract) -> Quant:
+        return "int8" if self.kept else quant_of(contract)
 
 
 def outcome_of(

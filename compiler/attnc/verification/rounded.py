@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ _SHORTEST_8_BIT_BLOCK = 32
 _ROWS_CHECKED = 64
 # A weight lies within half a step of its code, but for the rounding of the step itself.
 _HALF_A_STEP = 0.55
+_UNROUNDED = 0.1  # of that, when only the scales have lost bits
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,8 @@ class _Matrix:
             return values.reshape(weight.shape)
         return values.reshape(*weight.shape[:-2], weight.shape[-1], -1).swapaxes(-1, -2)
 
-    def rounds(self, own: Array) -> bool:
-        """Whether the codes are the nearest to a checkpoint's weight, but for the clipped ones."""
+    def distance(self, own: Array) -> float:
+        """How far the codes lie from a checkpoint's weight, as a share of what rounding allows."""
         some = np.linspace(0, len(self.rows) - 1, _ROWS_CHECKED).astype(int)
         own = own.swapaxes(-1, -2) if self.transposed else own
         wanted = own[np.unravel_index(some, own.shape[:-1])]
@@ -74,7 +76,8 @@ class _Matrix:
         steps = np.abs(self._part("scales", self.rows[some]).astype(np.float32))[..., None]
         steps = np.where(codes % 15 == 0, 8 * steps, _HALF_A_STEP * steps).reshape(len(some), -1)
         allowed = steps[:, : self.columns] * np.abs(self.blobs.get("spread", 1))
-        return bool((np.abs(values - wanted) <= allowed + 1e-6 * np.abs(wanted)).all())
+        allowed += 1e-6 * np.abs(wanted) + np.finfo(np.float32).tiny
+        return float((np.abs(values - wanted) / allowed).max())
 
     def _order(self, rows: Array) -> Array | None:
         """With act-order, the checkpoint's column for each stored one. Experts have one each."""
@@ -89,10 +92,14 @@ class _Matrix:
 
 @dataclass(frozen=True)
 class Rounded:
-    """`strays` names the 4-bit items that are not the checkpoint's weights, rounded."""
+    """`strays` names the 4-bit items that are not the checkpoint's weights, rounded.
+
+    All are `kept` if the checkpoint was published with these codes.
+    """
 
     matrices: Mapping[str, _Matrix]
     strays: tuple[str, ...]
+    kept: bool = False
 
     def over(self, read: Read, base: Read | None = None) -> Read:
         """`read`, with the folder's rounding. If it merges an adapter that the folder keeps apart,
@@ -118,7 +125,7 @@ def read_rounded(graphs: Sequence[Path], model: Model, read: Read) -> Rounded:
     flipped |= {name for name, stack in stacks.items() if stack.transposed}
     weights = {weight.name: weight for weight in model.weights if len(weight.shape) > 1}
 
-    matrices, strays = {}, []
+    matrices, strays, furthest = {}, [], 0.0
     for item, blobs in items.items():
         if "codes" not in blobs or "codes:residue" in blobs:  # a residue makes it 8 bits
             continue
@@ -137,11 +144,14 @@ def read_rounded(graphs: Sequence[Path], model: Model, read: Read) -> Rounded:
                 _Matrix(blobs, height, widths[0], rows, weight.name in flipped)
                 for rows in _orders(np.arange(end - own, end), stacks.get(weight.name))
             )
-            if matrix := next((each for each in possible if each.rounds(wanted)), None):
+            distance, matrix = min(((m.distance(wanted), m) for m in possible), key=itemgetter(0))
+            furthest = max(furthest, distance)
+            if distance <= 1:
                 matrices[weight.name] = matrix
             else:
                 strays.append(weight.name)
-    return Rounded(matrices, tuple(strays))
+    kept = bool(matrices) and not strays and furthest < _UNROUNDED
+    return Rounded(matrices, tuple(strays), kept)
 
 
 def _is_part(weight: str, item: str) -> bool:

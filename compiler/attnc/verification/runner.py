@@ -150,7 +150,8 @@ def run_scenarios(
     for runtime, got in scored.items():
         assert text
         found = None if got is None else Comparison(got, text.expected(references.checkpoint))
-        outcomes.append(outcome_of("text", runtime, found, contract, quant_of(contract)))
+        quant = references.against_checkpoint(contract)
+        outcomes.append(outcome_of("text", runtime, found, contract, quant))
         accuracy = text.accuracy(found) if found else None
     if settings.tolerance is not None:
         # With a row for near ties, it is a bound on that divergence and not on the errors.
