@@ -27,12 +27,12 @@ def assert_runs_as_planned(folder, pin=NEWEST, steps=(*PREFILLS, TOKEN), capture
         assert not traced.error, str(traced)
         # The oldest releases have no kernels for the sines and cosines of RoPE.
         assert pin not in LOGGING_PINS or not traced.on_cpu, traced.on_cpu[0].name
-        phase, idle = ("decode", "/prefill/") if traced.step.new == 1 else ("prefill", "/decode/")
+        phase, unused = ("decode", "/prefill/") if traced.step.new == 1 else ("prefill", "/decode/")
         assert phase == "prefill" or pin not in LOGGING_PINS or not traced.waits
         for group in contract["kernels"]:
-            # With the last token's logits alone, the last layers have one query in any step.
-            layer = group["layers"][0]
-            ran = {n.kernel for n in traced.attention if n.layer == layer and idle not in n.name}
+            nodes = [n for n in traced.attention if n.layer == group["layers"][0]]
+            # With no branch, the kernels of both phases run.
+            ran = {n.kernel for n in nodes if len(nodes) == 1 or unused not in n.name}
             # The prediction is for text. An image needs a mask, which Flash cannot take.
             masked = traced.step.reads and contract["block_tokens"] and ran == {"memory-efficient"}
             assert masked or (ran or {"MatMul"}) == {group[phase]}, (group["group"], phase)

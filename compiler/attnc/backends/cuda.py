@@ -67,6 +67,7 @@ CUDA = Backend(
     provider_options={"use_tf32": "0", "sdpa_kernel": str(1 | 2 | 16)},
     rules=(
         "fused_projections",
+        "last_query",
         "fused_experts",
         "weight_only_gemm",
         "fused_convolution",

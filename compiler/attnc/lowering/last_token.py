@@ -15,9 +15,7 @@ def slice_last_token(lowered: LoweredModel, *, queries: bool = False) -> Lowered
         return lowered
     tensors = lowered.model.decoder.tensors
     whole: set[p.Tensor] = set()
-    able = {
-        g.group for g in lowered.groups if queries and not (g.group.scores or g.schedule.static)
-    }
+    able = {g.group for g in lowered.groups if queries and not g.group.scores}
     for tensor in reversed(tensors):
         if isinstance(tensor.op, p.Attend) and tensor.op.layer.group in able:
             whole.update(tensor.inputs[1:])
@@ -39,11 +37,20 @@ LAST_QUERY: Rule[LoweredModel] = Rule(
     "layers after the last cache write attend for the last token only",
     lambda _, lowered: slice_last_token(lowered, queries=True),
     phase="prefill",
-    obstacles=lambda _, lowered: [
+    obstacles=lambda request, lowered: [
         (lowered.logits == "all", "every token's logits are asked for"),
         (
             any(planned.form in ("internal", "gqa") for planned in lowered.groups),
             "this form's operator also writes the cache",
+        ),
+        (
+            not request.may_branch and any(planned.schedule.static for planned in lowered.groups),
+            request.no_branches[1],
+        ),
+        (
+            request.backend.costly_launches
+            and not any(request.borrows(planned.group) for planned in lowered.groups),
+            "no layer borrows a cache, so it would save too little for its launches",
         ),
     ],
 )

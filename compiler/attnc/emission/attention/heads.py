@@ -104,7 +104,7 @@ def split_heads(
         query, key, value = b.several("Split", 3, given.query, [n * size for n in counts], axis=1)
         given = replace(given, query=query, key=key, value=value)
     with b.scope("query"):
-        last = given.last_only
+        last = given.last_only and not step.single
         queries = rotated(cut(given.query, group.heads, orders[0], single or last), last)
     if not (given.key and given.value):
         return [queries]
