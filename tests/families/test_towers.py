@@ -1,8 +1,10 @@
 """Each family's image tower against transformers, in stock genai and in the driver."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import onnxruntime_genai as og
 import pytest
 from PIL import Image
@@ -164,3 +166,57 @@ def test_run_takes_a_photo_as_a_viewer_shows_it(name, tmp_path, capsys):
     first = reply(tmp_path / "upright.png", other)
     assert first == reply(tmp_path / "turned.png", other)
     assert first != reply(other)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", pytest.param("gemma3", marks=pytest.mark.matrix)])
+def test_an_adapter_of_the_tower_is_merged(name, tmp_path):
+    import peft
+    import torch
+
+    logits = reference(seeing(name))
+    modules = r".*(visual\.blocks|vision_tower).*(qkv|q_proj|fc2)"
+    tuned = peft.get_peft_model(logits.model, peft.LoraConfig(r=4, target_modules=modules))
+    with torch.no_grad():
+        for parameter in (p for p in tuned.parameters() if p.requires_grad):
+            parameter.normal_(0, 0.2, generator=torch.Generator().manual_seed(0))
+    tuned.save_pretrained(tmp_path / "adapter")
+    options = {"adapter": tmp_path / "adapter", "capacity": 1024}
+    folder = attnc.compile(seeing(name).spec, tmp_path / "out", **options).folder
+    only = ["adjacent images"]
+    assert errors(folder, logits, only=only)[only[0]] < 1e-3
+    assert errors(compiled(name), logits, only=only)[only[0]] > 0.01
+
+
+def test_a_lock_and_explain_have_the_tower(tmp_path, capsys):
+    spec = tmp_path / "model.kv"
+    spec.write_text(seeing("qwen3_vl").spec.read_text())
+    assert "image tower:" in str(attnc.explain(spec))
+    attnc.lock(spec)
+    assert "vision.onnx" in spec.with_suffix(".kv.lock").read_text()
+    spec.write_text(spec.read_text().replace("axial(base = 1e4)", "axial(base = 100)"))
+    code, out, err = command(capsys, "check", "--locked", spec)
+    assert code and "mathematics" in out + err
+
+
+@pytest.mark.parametrize("quant", ["int4", pytest.param("int8_fast", marks=pytest.mark.matrix)])
+def test_a_quantised_build_has_a_tower_of_8_bits(quant):
+    media = None
+    features = []
+    for folder in (compiled("gemma4-e"), compiled("gemma4-e", quant=quant)):
+        entry = manifest.read(folder)["contract"]["media"]
+        media = media or images.made_up(entry, [6], np.random.default_rng(0))
+        features += onnxruntime.InferenceSession(folder / "vision.onnx").run(None, media)
+    assert 1e-3 < np.linalg.norm(features[1] - features[0]) / np.linalg.norm(features[0]) < 0.06
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_bounds_may_be_infinite(dtype, tmp_path):
+    weights = copy(seeing("gemma4-e").folder, tmp_path, "weights")
+    tensors = load_file(weights / "model.safetensors")
+    for name in (name for name in tensors if ".mlp." in name and name.endswith(("min", "max"))):
+        tensors[name] = np.array(-np.inf if name.endswith("min") else np.inf, np.float32)
+    save_file(tensors, weights / "model.safetensors", {"format": "pt"})
+    options = {"weights": weights, "capacity": 1024, "dtype": dtype}
+    folder = attnc.compile(seeing("gemma4-e").spec, tmp_path / "out", **options).folder
+    found = errors(folder, reference(SimpleNamespace(folder=weights)), only=["adjacent images"])
+    assert found["adjacent images"] < (1e-3 if dtype == "f32" else 0.1)

@@ -130,6 +130,9 @@ def _kept(item: Quantised, part: Part, packed: Packed) -> _Pieces:
 
 def _finite_blocks(tensors: Tensors, part: Part) -> Iterator[NDArray[Any]]:
     for block in tensors.blocks(part):
+        if part.weight and not part.weight.shape and np.isinf(block.astype(np.float32)).all():
+            yield block.astype(np.float32)  # a bound that is switched off
+            continue
         _require_finite(part, block)
         yield block
 
@@ -148,7 +151,7 @@ def _dense(item: Dense, part: Part, block: NDArray[Any]) -> _Pieces:
         block = block.astype(np.float32) + np.float32(item.offset)
     with np.errstate(over="ignore"):
         stored = block.astype(float_type(item.blob.element), copy=False)
-    if stored.itemsize == 2 and stored is not block and not _finite(stored):
+    if stored.itemsize == 2 and stored is not block and not _finite(stored) and _finite(block):
         hint = "use `--dtype bf16` or `f32`, or put its use in an `in_f32` region"
         raise _overflow(part, block, item.blob.element, hint)
     return {item.blob: stored}

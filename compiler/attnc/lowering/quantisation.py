@@ -121,12 +121,24 @@ def choose_packings(
         if head not in overrides:
             block = 64 if _takes_long_blocks(columns[head], table=True) else 32
             packings[head] = Packing(4, block, symmetric=True, residue=True)
+    if target.quant != "none":
+        eight: Quant = "int8_fast" if target.quant == "int8_fast" else "int8"
+        packings |= {w: packing(w, eight) for w in _of_tower(model) if w not in overrides}
     for weight in (weight for weight in (*stacks, *columns) if weight.name in model.kept):
         kept = model.kept[weight.name]
         # A scale may be repeated, and the weight-only kernel takes only symmetric blocks of 32.
         block = min(kept.block, 32) if weight in multiplied and kept.symmetric else kept.block
         packings[weight] = Packing(kept.bits, block, kept.symmetric, kept=kept)
     return packings
+
+
+def _of_tower(model: Model) -> list[Weight]:
+    """An image tower's matrices, but for the one that reads the pixels.
+
+    They multiply many rows at once, so 4 bits would save no time.
+    """
+    tensors = model.media.image.program.tensors if model.media and model.media.image.groups else ()
+    return [tensor.op.weight for tensor in tensors if isinstance(tensor.op, Linear)][1:]
 
 
 def keepable(model: Model, found: Mapping[str, Kept]) -> dict[str, Kept]:

@@ -37,5 +37,5 @@ def trace(source, tokens):
         span = start, time.time_ns()
         result = Trace(Step(0, image.tokens), loaded, 0, run.peak, run.error, events=run.events)
         if not run.error:
-            result.nodes = device.Profile(session, folder.attributes).nodes(*span, run.timed)
+            result.nodes = device.Profile(session, folder).nodes(*span, run.timed)
     return result
