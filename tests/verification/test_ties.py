@@ -23,8 +23,15 @@ def test_one_bad_position_fails(monkeypatch):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_right_model_passes_at_most_positions(name):
+def test_a_right_model_passes_and_many_positions_are_compared(name):
     result = attnc.verify(built(name, dtype="f16"), record=False)
     assert result.passed, str(result)
-    positions = {outcome.scenario: outcome.positions for outcome in result.outcomes}
-    assert positions["prompt"] >= 8
+    exact = [outcome for outcome in result.outcomes if outcome.runtime == "genai"]
+    assert sum(o.positions for o in exact if o.scenario not in ("near ties", "prompt ids")) >= 50
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gemma4-26b", "phimoe"])
+def test_right_four_bit_experts_pass(name):
+    result = attnc.verify(built(name, quant="int4"), record=False, reference="numpy")
+    assert result.passed, str(result)

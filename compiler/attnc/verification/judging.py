@@ -21,7 +21,8 @@ from attnc.verification.ties import Slack
 from attnc.verification.tolerances import (
     LONG_STEP,
     NOISE,
-    SHARE_OF_ROUNDING,
+    SHARE_IN_LONG_STEPS,
+    SHARE_WITH_EXPERTS,
     measured,
     quant_of,
     swaps_experts,
@@ -84,10 +85,11 @@ def judged(
         return [outcome_of(n, runtimes[n], found.get(n), contract, quant) for n in runtimes]
 
     if references.rounded and references.spec and found:
-        least = SHARE_OF_ROUNDING * _cost_of_rounding(played, found, references.spec)
+        cost = _cost_of_rounding(played, found, references.spec)
         for o in each(quant):
             is_long = any(len(trace.ids) >= LONG_STEP for trace in played.get(o.scenario, ()))
-            yield replace(o, tolerance=max(o.tolerance, least)) if is_long else o
+            share = SHARE_WITH_EXPERTS if contract.get("experts") else SHARE_IN_LONG_STEPS * is_long
+            yield replace(o, tolerance=max(o.tolerance, share * cost))
         return
     if not (references.spec and swaps_experts(contract) and found):
         yield from each(quant)

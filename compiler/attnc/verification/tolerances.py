@@ -18,9 +18,9 @@ MEAN_DIVERGENCE: dict[Quant, float] = {
     "int4": 0.5,
     "int4_small": 0.5,
 }
-# Beside its own 4-bit weights, a build has int8's errors. A long step may round them again, which
-# can cost this share of what the 4 bits cost the model.
-LONG_STEP, SHARE_OF_ROUNDING = 128, 0.5
+# Beside its own 4-bit weights, a build has int8's errors. Two things can add a share of what the
+# 4 bits cost the model: a long step rounds them again, and any error may change a token's experts.
+LONG_STEP, SHARE_IN_LONG_STEPS, SHARE_WITH_EXPERTS = 128, 0.5, 1.0
 DIVERGENCE_ON_GRID = 0.005  # for random weights that were made to survive quantisation
 
 
