@@ -66,15 +66,21 @@ def test_rows_made_from_blocks(target, columns, block, bits, symmetric):
     x, weights = operands(columns)
     packed = quantise(weights, bits, block, np.dtype("f2"), None, symmetric=symmetric)
     blocks = packed.scales.shape[1]
-    blobs = Blob("c", "u8", (ROWS, blocks, block * bits // 8)), Blob("s", "f16", (ROWS, blocks))
-    matrix = Quantised(*blobs, None, (), columns, bits, block, None, None)
+    blobs = (
+        Blob("codes", "u8", (ROWS, blocks, block * bits // 8)),
+        Blob("scales", "f16", (ROWS, blocks)),
+        None if symmetric else Blob("zeros", "u8", packed.zeros.shape),
+    )
+    matrix = Quantised(*blobs, (), columns, bits, block, None, None)
     sizes = row_scales(packed, bits, matrix.run)
 
     def build(b, given):
-        kinds = zip((sizes, *packed), ("f32", "u8", "f16", "u8"), strict=True)
-        stored = [b.const(array.tolist(), element) for array, element in kinds]
-        made = integer_weights(b, matrix, given, *stored[: 3 if symmetric else 4])
-        return integer_product(b, given, columns, matrix.run, made, stored[0]), made
+        def stored(blob):
+            return b.const(getattr(packed, blob.name).reshape(blob.shape).tolist(), blob.element)
+
+        scales = b.const(sizes.tolist(), "f32")
+        made = integer_weights(b, matrix, given, scales, stored)
+        return integer_product(b, given, columns, matrix.run, made, scales), made
 
     def numbers(array):
         parted = np.stack([array & 15, array >> 4], -1) if bits == 4 else array

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from attnc.emission.graph import Builder, Value
 from attnc.lowering.hadamard import LARGEST_WEIGHT, hadamard
-from attnc.lowering.storage import Quantised
+from attnc.lowering.storage import Blob, Quantised
 
 _LARGEST_INPUT = 127
 
@@ -27,44 +30,45 @@ def integer_product(
 
 
 def integer_weights(
-    b: Builder,
-    matrix: Quantised,
-    x: Value,
-    row_scales: Value,
-    codes: Value,
-    scales: Value,
-    zeros: Value | None = None,
+    b: Builder, matrix: Quantised, x: Value, row_scales: Value, stored: Callable[[Blob], Value]
 ) -> Value:
     """The matrix as `integer_product` takes it, made when the step has reached `x`.
 
     One QLinearMatMul rotates each run of codes, applies its block's scale and rounds the result.
-    That takes half the time of doing so in floats.
+    That takes half the time of doing so in floats. Every node here also adds to the time to load.
     """
-    (rows, blocks, _), run = matrix.codes.shape, matrix.run
+    (rows, blocks, size), run = matrix.codes.shape, matrix.run
     runs = matrix.block // run
     # A shape that depends on the step keeps ORT from making every matrix as it loads the model.
-    nothing = b("Mul", b("Shape", x, end=1), 0)
+    unchanged = b("Min", b("Shape", x, end=1), [0] * 4)
 
-    def transposed(value: Value) -> Value:
-        return b("Transpose", b("Reshape", value, b("Add", nothing, [rows, -1])))
+    def transposed(blob: Blob, *within: int) -> Value:
+        view = stored(replace(blob, shape=(*blob.shape[:2], *within)))
+        return b("Transpose", b("Reshape", view, unchanged), perm=[1, 2, 3, 0])
 
-    codes = b("Reshape", transposed(codes), [blocks, runs, -1, rows])
-    scales = transposed(scales)
-    scales = scales if matrix.scales.element == "f32" else b.cast(scales, "f32")
-    scales = b("Reshape", b("Div", scales, row_scales), [blocks, 1, 1, rows])
-    if zeros:
-        zeros = _one_to_a_byte(b, transposed(zeros), matrix)
-    zeros = zeros or b.const(2 ** (matrix.bits - 1), "u8")
+    codes, scales = transposed(matrix.codes, runs, size // runs), transposed(matrix.scales, 1, 1)
+    scales = b(
+        "Div", scales if matrix.scales.element == "f32" else b.cast(scales, "f32"), row_scales
+    )
+    shape, factor = [blocks, runs, 1, rows], 17 if matrix.bits == 4 else 1
+    if matrix.zeros:
+        zeros = _one_to_a_byte(b, transposed(matrix.zeros, 1, 1), matrix)
+        centres = b("Expand", b("Mul", zeros, b.const(factor, "u8")), shape)
+    else:
+        zero = 2 ** (matrix.bits - 1)
+        zeros, key = b.const(zero, "u8"), ("centres", zero, *shape)
+        centres = b.folded(
+            key, "/weights/centres", lambda: b("Expand", b.const(zero * factor, "u8"), shape)
+        )
     rotation, unit = hadamard(run), 1.0
     if matrix.bits == 4:
         # Masks are slow. A byte is 16·high + low, and times 16 it wraps to 16·low. With the zero
         # point z added to the latter, both lie about 17·z, and the rotation can part them.
         lows = b("Add", b("Mul", codes, b.const(16, "u8")), zeros)
-        codes, zeros = b("Concat", lows, codes, axis=2), b("Mul", zeros, b.const(17, "u8"))
+        codes = b("Concat", lows, codes, axis=2)
         rotation, unit = [_for_nibbles(row) for row in rotation], 1 / 256
     # Unsigned operands cannot saturate, and they give an unsigned result.
     offset, middle = -min(map(min, rotation)), b.const(LARGEST_WEIGHT + 1, "u8")
-    shape = b("Add", nothing, [blocks, runs, 1, rows])
     rounded = b(
         "QLinearMatMul",
         b.const([[entry + offset for entry in row] for row in rotation], "u8"),
@@ -72,7 +76,7 @@ def integer_weights(
         b.const(offset, "u8"),
         codes,
         b("Expand", scales, shape) if runs > 1 else scales,
-        b("Expand", zeros, shape),
+        centres,
         b.const(1.0, "f32"),
         middle,
     )
@@ -89,10 +93,10 @@ def _for_nibbles(row: list[int]) -> list[int]:
 
 
 def _one_to_a_byte(b: Builder, zeros: Value, matrix: Quantised) -> Value:
-    """Transposed zero points as [blocks, 1, 1, rows]."""
+    """Zero points as [blocks, 1, 1, rows]."""
+    if matrix.bits == 8:
+        return zeros
     rows, blocks, _ = matrix.codes.shape
-    if matrix.bits == 4:
-        low = b("BitwiseAnd", zeros, b.const(15, "u8"))
-        high = b("BitShift", zeros, b.const(4, "u8"), direction="RIGHT")
-        zeros = b("Slice", b("Reshape", b("Concat", low, high, axis=1), [-1, rows]), [0], [blocks])
-    return b("Reshape", zeros, [blocks, 1, 1, rows])
+    low = b("BitwiseAnd", zeros, b.const(15, "u8"))
+    high = b("BitShift", zeros, b.const(4, "u8"), direction="RIGHT")
+    return b("Slice", b("Reshape", b("Concat", low, high, axis=1), [-1, 1, 1, rows]), [0], [blocks])

@@ -177,14 +177,12 @@ class Weights:
         return b("Add", result, shift) if shift else result
 
     def _converted_product(self, matrix: Quantised, row_scales: Blob, x: Value) -> Value:
-        # Views of its own, so that ORT can drop the blobs that it has packed for MatMulNBits.
-        codes, scales, *zeros = (
-            self._stored(replace(blob, name=f"{blob.name}{VIEW}rows"))
-            for blob in (matrix.codes, matrix.scales, matrix.zeros)
-            if blob
-        )
+        def view(blob: Blob) -> Value:
+            """Its own, so that ORT can drop the blobs that it has packed for MatMulNBits."""
+            return self._stored(replace(blob, name=f"{blob.name}{VIEW}runs"))
+
         b, sizes = self._b, self._stored(row_scales)
-        weights = integer_weights(b, matrix, x, sizes, codes, scales, *zeros)
+        weights = integer_weights(b, matrix, x, sizes, view)
         return integer_product(b, x, matrix.columns, matrix.run, weights, sizes)
 
     def _block_product(self, matrix: Quantised, x: Value, inner: Element) -> Value:
