@@ -24,7 +24,8 @@ _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "tie_word_em
 _WITH_TOWER = {
     "model_type": "qwen3_5",
     "architectures": ["Qwen3_5ForConditionalGeneration"],
-    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    | {"out_hidden_size": 1024},
 }
 PROMPT, ROOM, TURN = 128, 512, 8
 
@@ -39,7 +40,7 @@ def write_checkpoint(name, layers, folder):
         config, prefix = _WITH_TOWER | _TOKENS | {"text_config": config}, "model.language_model."
     (folder / "config.json").write_text(json.dumps(config))
     tiny_tokenizer.write(folder, 512)
-    model = load(attnc.init(folder, folder / "model.kv"), {}).model
+    model = load(attnc.init(folder, folder / "model.kv"), {"text_only": True}).model
     write_random_weights(model, folder / "model.safetensors", prefix)
 
 
@@ -74,7 +75,9 @@ def main():
         spec, precision = folder / "model.kv", "int4" if given.quant == "int4" else "fp32"
         peer = builder_export(folder, root / f"builder-{precision}", precision)
         with tempfile.TemporaryDirectory() as scratch:
-            built = attnc.compile(spec, Path(scratch, "model"), quant=given.quant, capacity=ROOM)
+            built = attnc.compile(
+                spec, Path(scratch, "model"), quant=given.quant, capacity=ROOM, text_only=True
+            )
             ours, theirs = decode_times([built.folder, peer], given.threads, given.rounds)
         rows.append([name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"])
     print(aligned(rows))

@@ -9,7 +9,9 @@ from attnc.runtime.probing.models import Array, NodeCase
 
 
 def integer_product_cases(random: np.random.Generator) -> list[NodeCase]:
-    return [_product(random), _rounding(random)]
+    given: list[Array] = [np.array([-1, 0, 1], "f4"), np.array(1 / 127, "f4"), np.array(128, "u1")]
+    inputs = NodeCase("QuantizeLinear", given, [np.array([1, 128, 255], np.uint8)])
+    return [inputs, _product(random), _rounding(random)]
 
 
 def _product(random: np.random.Generator) -> NodeCase:
