@@ -89,7 +89,8 @@ class Contract(TypedDict):
 
     `session_options` are attributes or config entries of `onnxruntime.SessionOptions`.
     `batch_turns` says that a batch may send several tokens in more than one step, and `abilities`
-    what genai can do. `experts` is there if the model has any.
+    what genai can do. `experts` is there if the model has any. In its `length_states` the graph
+    keeps each row's length, to check genai's steps. Any other driver feeds zeros of that `shape`.
     """
 
     provider: Provider
@@ -111,6 +112,7 @@ class Contract(TypedDict):
     batch_turns: bool
     abilities: dict[str, bool]
     experts: NotRequired[bool]
+    length_states: NotRequired[list[StateEntry]]
     refused_tokens: NotRequired[list[int]]  # placeholders of media that the model does not take
 
 

@@ -64,6 +64,20 @@ def test_stock_genai_switches_between_them(tmp_path, name, options, tolerance):
         del generator
 
 
+def test_two_on_one_generator_are_refused(tmp_path):
+    import onnxruntime_genai as og
+
+    folder = compiled("llama", tmp_path, pair("llama", tmp_path)).folder
+    model = og.Model(str(folder))
+    adapters, generator = og.Adapters(model), og.Generator(model, og.GeneratorParams(model))
+    for label in ("sql", "chat"):
+        adapters.load(str(folder / f"{label}.onnx_adapter"), label)
+        generator.set_active_adapter(adapters, label)
+    with pytest.raises(RuntimeError, match="only_one_adapter_may_be_active"):
+        generator.append_tokens(IDS)
+    del generator
+
+
 def test_the_driver_takes_one_by_name(tmp_path):
     own = pair("llama", tmp_path)
     folder = compiled("llama", tmp_path, own, io="explicit").folder

@@ -85,7 +85,7 @@ def test_a_real_window_with_real_images_across_the_tiles(tmp_path, mask):
 
 @pytest.mark.parametrize("needs", ["", CAPTURE])
 @pytest.mark.parametrize("mask", ["causal and window(16)", "causal and (window(12) or first(4))"])
-def test_genai_may_enlarge_a_ring_for_chunks_and_then_rewind_into_it(tmp_path, mask, needs):
+def test_genai_may_enlarge_a_ring_for_chunks_but_not_rewind_into_it(tmp_path, mask, needs):
     model, row = Masked(tmp_path, mask, "", f"capacity = 256, {needs}", kv_heads=4), text(120)
     expected, og = model.reference(row), genai()
     session = GenaiSession(model.compile(provider="cuda"), provider="cpu", threads=1)
@@ -99,8 +99,12 @@ def test_genai_may_enlarge_a_ring_for_chunks_and_then_rewind_into_it(tmp_path, m
 
     assert agrees(0, 30)
     assert generator.get_input("past_key_values.0.key").shape[2] == 35
-    generator.rewind_to(17)
-    assert agrees(17, 100) and all(agrees(at, at + 1) for at in range(100, 120))
+    if not needs:  # a captured graph can raise no error
+        generator.rewind_to(17)
+        with pytest.raises(RuntimeError, match="a_window_has_dropped_keys"):
+            agrees(17, 100)
+    generator = og.Generator(session.model, params)
+    assert agrees(0, 100) and all(agrees(at, at + 1) for at in range(100, 120))
 
 
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])

@@ -14,8 +14,9 @@ class Bare:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+        sizes = {"batch": batch, "past": 0, "capacity": slots, "ring": slots, "kept": 1}
         self.caches = {
-            given.name: np.zeros((batch, 2, 0 if given.shape[2] == "past" else slots, 16), "f4")
+            given.name: np.zeros([sizes.get(n, n) for n in given.shape], "f4")
             for given in self.session.get_inputs()
             if given.name.startswith("past")
         }

@@ -63,3 +63,17 @@ def with_draft(target, draft, scratch):
         config["model"][decoder]["session_options"] = {"intra_op_num_threads": 1}
     (folder / "genai_config.json").write_text(json.dumps(config))
     return folder
+
+
+def second_turn(folder, runs_the_last_token):
+    """genai's error, if it gives one."""
+    generator = genai.Generator(model := genai.Model(str(folder)), genai.GeneratorParams(model))
+    generator.append_tokens(np.array([20, 21], np.int32))
+    generator.generate_next_token()
+    if runs_the_last_token:
+        generator.get_logits()
+    try:
+        generator.append_tokens(np.array([22, 23], np.int32))
+    except RuntimeError as refusal:
+        return str(refusal)
+    return None

@@ -22,10 +22,12 @@ _DATA_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 _LARGEST = 2**31 - 2**24  # FlatBuffers' limit, less room for the names
 
 
-def adapter_file(factors: Mapping[str, Factors], program: Program, dtype: DType) -> bytes:
+def adapter_file(
+    factors: Mapping[str, Factors], program: Program, dtype: DType, marker: str | None = None
+) -> bytes:
     """The inputs of each `LowRank` that the adapter changes, with its scale inside B."""
     in_f32 = {tensor.op for tensor in program.tensors if tensor.in_f32}
-    parameters: dict[str, NDArray[Any]] = {}
+    parameters: dict[str, NDArray[Any]] = {marker: np.ones(1, np.float32)} if marker else {}
     for weight, own in factors.items():
         op = low_rank_of(weight)
         element = "f32" if op in in_f32 else dtype

@@ -15,6 +15,7 @@ from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.published import as_published
 from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
+from attnc.ir.adapters import marker_inputs
 from attnc.ir.model import Checkpoint, Model, Spec
 from attnc.lowering.layouts import BrowserLayout
 from attnc.lowering.pipeline import make_plan
@@ -59,7 +60,9 @@ def adapter_files(plan: Plan, checkpoint: Path) -> dict[str, bytes]:
     base, dtype = open_weights(checkpoint, model), plan.target.dtype
     factors = {name: switchable_factors(source, model, base) for name, source in model.switchable}
     return {
-        manifest.adapter_file(name): adapter_file(own, model.decoder, dtype)
+        manifest.adapter_file(name): adapter_file(
+            own, model.decoder, dtype, marker_inputs(factors).get(name)
+        )
         for name, own in factors.items()
     }
 

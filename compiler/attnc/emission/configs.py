@@ -90,7 +90,7 @@ def _decoder(plan: Plan) -> dict[str, Any]:
     heads, kv_heads, head_dim = next(sizes, (1, 1, 1))
     decoder: dict[str, Any] = {
         "filename": names.DECODER,
-        "num_hidden_layers": len(plan.model.layers),
+        "num_hidden_layers": len(plan.model.layers) + bool(plan.length.states),
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_size": head_dim,

@@ -36,6 +36,8 @@ def contract_of(plan: Plan) -> schema.Contract:
         "batch_turns": all(planned.form != "gqa" for planned in plan.groups),
         "abilities": {need: why is None for need, why in plan.abilities.items()},
     }
+    if plan.length.states:
+        contract["length_states"] = [_state(state) for state in plan.length.states]
     if plan.storage.experts:
         contract["experts"] = True
     if model.refused:

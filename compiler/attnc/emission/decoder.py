@@ -10,6 +10,7 @@ from functools import partial
 from attnc.emission.attention.heads import Projections
 from attnc.emission.attention.layer import Attention
 from attnc.emission.graph import Builder, Graph, Value
+from attnc.emission.length import keep_length
 from attnc.emission.ops.recurrent import Recurrent
 from attnc.emission.ops.tensors import TensorEmitter, scope_of
 from attnc.emission.ops.weights import Weights
@@ -33,9 +34,13 @@ def decoder_graph(plan: Plan) -> Graph:
         handed = [tensor for tensor in body if tensor in read]
         last.values |= _branch(step, last.emitter, plan.phases.programs, body, handed)
         tensors = [tensor for tensor in tensors if tensor in tail]
+    else:
+        keep_length(step)
     last.run(tensors)
     last.recurrent.pass_on_unread()
-    b.graph.outputs.sort(key=lambda output: output.name != "logits")
+    last_names = {name for state in plan.length.states for name in (state.name, state.output)}
+    for values in (b.graph.inputs, b.graph.outputs):
+        values.sort(key=lambda value: (value.name != "logits", value.name in last_names))
     return b.finish()
 
 
@@ -52,6 +57,7 @@ def _branch(
     def run(program: Program) -> list[Value]:
         # A program of one phase finds its own place, so that its counts stay on the host.
         placed = Step(b, step.plan, program.phase) if program.phase else step.here()
+        keep_length(placed)
         ops = copy.copy(emitter)
         if program.integer:
             ops.weights = Weights(b, step.plan.storage, integer=True)

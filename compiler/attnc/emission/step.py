@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from attnc.emission import mistakes
 from attnc.emission.graph import Builder, Graph, Value
 from attnc.emission.guard import release_guard
 from attnc.emission.sharing import Shared, counting, first_case, once, require_zero
@@ -89,9 +90,9 @@ class Step(Shared):
         """The one `kind(step, *arguments)` of this step."""
         return kind(self, *arguments)
 
-    def require_zero(self, violation: Value, message: str) -> Value:
+    def require_zero(self, violation: Value, message: str, *, waits: bool = False) -> Value:
         """Zeros, or an error. A device raises none, but several tokens may wait for it and ask."""
-        if self.plan.backend.checks_indices or self.phase != "prefill":
+        if self.plan.backend.checks_indices or not (waits or self.phase == "prefill"):
             return require_zero(self.b, violation, message)
         b = self.b
         axis = b.cast(b("Min", b("ReduceMax", violation), 1), "i32")
@@ -261,6 +262,7 @@ class Step(Shared):
             checks.append(self.require_zero(gap, message))
         checks += [self._check_capacity(start), *self._check_blocks(start), self._check_ids()]
         checks += self._check_placeholders()
+        checks += self._check_prompt(start)
         checks = [*(checks if self.plan.step.checks else ()), *self._check_size()]
         self.start = functools.reduce(lambda x, y: b("Add", x, y), checks, start)
 
@@ -362,8 +364,28 @@ class Step(Shared):
         below = self.b("Max", self.b("Neg", self.b("ReduceMin", self.ids, [1], keepdims=0)), 0)
         return self.require_zero(below, "a token id is negative")
 
+    def _check_prompt(self, start: Value) -> list[Value]:
+        """What would show in the first step, which a step of one token is spared."""
+        b, plan, mask = self.b, self.plan, self.mask
+        if not mask or not plan.length.on or plan.step.left_padding or self.single:
+            return []
+
+        def check() -> list[Value]:
+            found = mistakes.foreign_padding(b, plan, self.ids, mask, start)
+            step = self.here()
+            batched = b("Mul", b("Sub", step.batch(), 1), step.several())
+            for zero in mistakes.beams_check(b, plan):
+                batched = b("Add", batched, zero)
+            return [self.require_zero(b("Min", found, step.on_device(batched)), mistakes.PADDED)]
+
+        if self.phase or not plan.length.branches:
+            return check()
+        cases = (self.holds(SINGLE), "decode", lambda: [b.const([0])]), (None, "prefill", check)
+        return [*first_case(b, cases)]
+
     def _check_size(self) -> list[Value]:
-        if self.single:
+        """What the inputs' shapes show."""
+        if self.single and self.plan.step.lean:
             return []
         b, limits = self.b, self.plan.step_limits
         batch, keys = b("Mul", self.batch(), self.several()), self.most_keys()
@@ -379,6 +401,7 @@ class Step(Shared):
             for count, most, name in counts
             if most
         ]
+        checks += mistakes.shape_checks(b, self.plan, self.size, self.mask)
         return (
             [self.on_device(functools.reduce(lambda x, y: b("Add", x, y), checks))]
             if checks

@@ -92,6 +92,14 @@ def with_low_ranks(program: Program, weights: Collection[str], head: str | None)
     return _rewritten(program, rewrite)
 
 
+def marker_inputs(adapters: Collection[str]) -> dict[str, str]:
+    """For each of several switchable adapters, an input that only its file gives.
+
+    ONNX Runtime would mix the factors of two that are active, so the graph counts these.
+    """
+    return {name: f"adapter.{name}" for name in adapters if len(adapters) > 1}
+
+
 def low_rank_of(weight: str) -> LowRank:
     return LowRank(weight.removesuffix(".weight"))
 

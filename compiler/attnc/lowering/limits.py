@@ -8,7 +8,8 @@ from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import Diagnostic, error, warning
 from attnc.ir import masks
 from attnc.lowering.attention.schedule import GqaKernel, GroupPlan
-from attnc.lowering.recurrent import recurrent_limits, ruled_out
+from attnc.lowering.length import LengthPlan
+from attnc.lowering.recurrent import ruled_out
 from attnc.options import Need
 from attnc.planning.request import Request
 
@@ -46,7 +47,9 @@ def abilities(request: Request, groups: Sequence[GroupPlan]) -> dict[Need, str |
     }
 
 
-def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]:
+def known_limits(
+    request: Request, groups: Sequence[GroupPlan], length: LengthPlan
+) -> Iterator[str]:
     """Mistakes of a caller that the graph cannot turn into errors."""
     fixed = all(planned.update != "append" for planned in groups)
     genai = request.io == "genai"
@@ -65,18 +68,9 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
             "In any step but the first, the longest row must fill the step: columns of zeros at "
             "the end of attention_mask are taken for unused capacity."
         )
-        yield Usual(
-            "In genai, call get_logits() before appending straight after generate_next_token(), "
-            "or the last generated token never reaches the cache."
-        )
     if not genai:
         yield "position_ids feed RoPE and position tables only. Masks count from write_indices."
-    if any(planned.uses("ring") for planned in groups):
-        yield (
-            "Once a ring has wrapped, a rewind to anywhere but 0 may need keys that it has "
-            "dropped, and the graph cannot tell. genai refuses it for a text model, but not for "
-            "one with media. `needs = [rewind]` turns rings off."
-        )
+    yield from _unchecked(request, groups, length)
     if any(planned.form == "gqa" and planned.uses("ring") for planned in groups):
         yield "GroupQueryAttention fails if max_length is shorter than its window."
     if any(
@@ -98,8 +92,31 @@ def known_limits(request: Request, groups: Sequence[GroupPlan]) -> Iterator[str]
             "A block's tokens must arrive in one step. A one-token step is a block of its own, "
             "so a block fed token by token is not noticed. Leave genai's chunk_size unset."
         )
-    yield from recurrent_limits(request)
     yield from request.backend.limits(request.target, fixed)
+
+
+def _unchecked(request: Request, groups: Sequence[GroupPlan], length: LengthPlan) -> Iterator[str]:
+    """What the length that the graph keeps would refuse, where it keeps none or reads it late."""
+    recurrent = request.spec.model.replaced_states
+    if recurrent:
+        yield Usual("Recurrent and convolution states must start as zeros.")
+    if length.record and length.defers:
+        yield Usual(
+            "Only a step of several tokens checks that it follows the last one. A skipped token "
+            "or a rewind too far goes unnoticed if the next step has one token."
+        )
+    if length.on:
+        return
+    if request.io == "genai":
+        yield (
+            "The graph does not check that a step follows the last one. In genai, call "
+            "get_logits() before appending if, and only if, no stop token ended the reply."
+        )
+    if recurrent or any(planned.uses("ring") for planned in groups):
+        yield (
+            "The graph cannot tell that a rewind needs what a wrapped ring or a recurrent state "
+            "has dropped. Start again with new states."
+        )
 
 
 def check_capture(request: Request, abilities: Mapping[Need, str | None]) -> list[Diagnostic]:

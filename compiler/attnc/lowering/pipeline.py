@@ -17,6 +17,7 @@ from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.layouts import BrowserLayout
+from attnc.lowering.length import LENGTH_CHECK, plan_length
 from attnc.lowering.long_prompts import LONG_PROMPTS, plan_long_prompts
 from attnc.lowering.phases import TOP_BRANCH, plan_phases
 from attnc.lowering.plan import Plan
@@ -76,6 +77,7 @@ NAMES = (
     RING,
     PAIRED_LATENTS,
     TOP_BRANCH,
+    LENGTH_CHECK,
     LONG_PROMPTS,
     *(r.name for r in RULES),
     *(r.name for r in attention.RULES),
@@ -98,6 +100,8 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
     phases, top_branch = plan_phases(request, lowered)
     lowered, phases = plan_long_prompts(request, lowered, phases, browser=layout is not None)
 
+    states = settle_states(request, groups)
+    length, length_check = plan_length(request, states)
     largest = step_limits(request, lowered)
     from_recurrences = recurrence_capabilities(request)
     from_genai, genai_warnings = genai_needs(request, groups, logits)
@@ -111,6 +115,7 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
     relies_on = {
         *lowered.relies_on,
         *from_genai,
+        *length.relies_on,
         *from_recurrences,
         *(n for g in groups for n in g.relies_on),
     }
@@ -123,16 +128,17 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
         groups=groups,
         phases=phases,
         step=lowered.step,
-        states=settle_states(request, groups),
+        states=states,
+        length=length,
         instructions=lowered.instructions,
-        decisions=(*lowered.decisions, top_branch),
+        decisions=(*lowered.decisions, top_branch, length_check),
         storage=lowered.storage,
         session_options=lowered.session_options,
         relies_on=tuple(sorted(relies_on)),
         abilities=abilities,
         step_limits=largest,
         limits=(
-            *limits.known_limits(request, groups),
+            *limits.known_limits(request, groups, length),
             *expert_limits(lowered),
             *tower_limits(request),
             *largest.described(capacity),

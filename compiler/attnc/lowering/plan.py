@@ -16,6 +16,7 @@ from attnc.ir.model import Model, Spec
 from attnc.ir.program import Tensor
 from attnc.ir.state import State
 from attnc.lowering.attention.schedule import GroupPlan
+from attnc.lowering.length import LengthPlan
 from attnc.lowering.phases import Phases
 from attnc.lowering.program import Instruction
 from attnc.lowering.rules import Phase
@@ -50,7 +51,8 @@ class Plan:
     `relies_on` names the capabilities that the graph and its config use. `abilities` maps each
     thing that a spec can list in `needs` to None if the model has it, or else to why it has not.
     `session_options` are the decoder's, as genai's config spells them. An int8 cache's
-    `cache_scales`, by layer, are read from `scales_file` when the weights are.
+    `cache_scales`, by layer, are read from `scales_file` when the weights are. So are the
+    tokenizer's `stop_tokens`, and the `padding_tokens` that an application may pad with.
     """
 
     spec: Spec
@@ -62,6 +64,7 @@ class Plan:
     phases: Phases
     step: StepPlan
     states: tuple[State, ...]
+    length: LengthPlan
     instructions: Mapping[Tensor, Instruction] = field(repr=False)
     decisions: tuple[Decision, ...]
     storage: Storage
@@ -73,6 +76,8 @@ class Plan:
     warnings: tuple[Diagnostic, ...]
     scales_file: Path
     cache_scales: Mapping[int, CacheScales] = field(default_factory=dict, repr=False)
+    stop_tokens: tuple[int, ...] = ()
+    padding_tokens: tuple[int, ...] = ()
 
     @property
     def model(self) -> Model:

@@ -60,17 +60,3 @@ def unread_states(request: Request, states: Sequence[State]) -> Iterator[State]:
             smallest = replace(state, part=other, shape=_SMALLEST[other])
             like = next((s for s in replaced if s.part == other), smallest)
             yield replace(like, layer=state.layer)
-
-
-def recurrent_limits(request: Request) -> Iterator[str]:
-    if request.spec.model.replaced_states:
-        yield (
-            "Recurrent and convolution states must start as zeros, and cannot go back: the graph "
-            "cannot tell if a rewind left them as they were. genai 0.13 allows such a rewind, and "
-            "every release allows beam search on a growing cache; both give wrong results."
-        )
-        if request.spec.model.media:
-            yield (
-                "In a model with media, genai allows any rewind and resets no recurrent or "
-                "convolution state, not even for 0, and results are wrong. Make a new generator."
-            )

@@ -36,6 +36,11 @@ class States:
         else:
             self._caches = _GrowingCaches(slotted, batch, device)
         self._present: dict[str, Buffer] = {}
+        # The driver keeps its own count, and the graph takes zeros for none.
+        self.blank = {
+            s["name"]: Buffer.zeros((batch, *s["shape"]), s["dtype"], device)
+            for s in contract.get("length_states", ())
+        }
 
     @property
     def past(self) -> dict[str, Buffer]:

@@ -152,6 +152,7 @@ class Driver:
             **self._positions(counts),
             **self._embedded(ids, given, pictures),
             **self._states.past,
+            **self._states.blank,
         }
         if self._axes:
             inputs["position_ids"] = self._axes.of_step(self.lengths, step, pictures)
