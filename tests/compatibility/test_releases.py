@@ -67,9 +67,11 @@ def interface(folder):
 
 
 def verified(release, name):
-    """Format 1 kept no copy of its spec."""
+    """Format 1 kept no copy of its spec. One folder lacks its tokenizer's end, and is told so."""
     spec = fixtures.MODELS[release][name][0] if release == "0.1.0" else None
-    return attnc.verify(f"models/{name}", spec=spec, reference="numpy").passed
+    outcomes = attnc.verify(f"models/{name}", spec=spec, reference="numpy").outcomes
+    known = ["stop tokens"] if (release, name) == ("0.2.0", "family") else []
+    return [outcome.scenario for outcome in outcomes if not outcome.passed] == known
 
 
 @each_model

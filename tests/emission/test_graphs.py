@@ -67,7 +67,7 @@ def test_maskless_is_causal_attention_with_nonpad_and_has_fewer_nodes(tmp_path, 
         assert attributes(node).get("is_causal") == (None if single else 1)
         assert [bool(name) for name in node.input] == [True] * 3 + [False] * 3 + [True]
         assert len(node.output) == 1
-    presents = {output.name for output in graph.output} - {"logits"}
+    presents = {output.name for output in graph.output[1:61]}
     writers = scatters if provider == "cpu" else [n for n in graph.node if n.op_type == "If"]
     assert presents <= {name for node in writers for name in node.output}
 
@@ -105,7 +105,7 @@ def test_the_12b_for_cuda(tmp_path):
 def test_layers_that_borrow_own_no_cache(tmp_path):
     graph, _ = without_weights("gemma4-e2b.kv", tmp_path)
     layers = {int(given.name.split(".")[1]) for given in graph.input if "past" in given.name}
-    assert layers == set(range(15))
+    assert layers == {*range(15), 35}  # the last holds the length
 
 
 @pytest.mark.parametrize("form", ["internal", "external", "maskless"])

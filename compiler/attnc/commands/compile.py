@@ -180,8 +180,8 @@ def compile_plan(
             losing: list[Diagnostic] = []
             if not (outcome := receipt and receipt.outcome()):
                 tokenizer = read_tokenizer(small, model)
-            stop = (*tokenizer.tokens["stop"],)
-            plan = replace(plan, stop_tokens=stop, padding_tokens=tokenizer.padding)
+                stop = (*tokenizer.tokens["stop"],)
+                plan = replace(plan, stop_tokens=stop, padding_tokens=tokenizer.padding)
                 doubts = _doubts(plan, checkpoint) if checkpoint else []
                 adapters = adapter_files(plan, checkpoint) if checkpoint and data else {}
                 folder = stack.enter_context(claim(out, _inputs(plan, out)))
