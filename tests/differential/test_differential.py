@@ -60,8 +60,8 @@ def planned(random, spec, room, change=lambda model: model):
                 # 16-bit rounding can swap two experts, so no bound on the largest error holds.
                 options["dtype"] = "f32"
                 loaded = load(spec, options)
-            if "moe_activations" in make_plan(loaded, options).relies_on:
-                continue  # only CUDA has that kernel
+            if {"moe_activations", "qmoe_fp4"} & {*make_plan(loaded, options).relies_on}:
+                continue  # only CUDA has those kernels
         except AttncError as error:
             refusal = error
         else:

@@ -152,6 +152,7 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
             options = {"quant": "int4"}
         provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
         spec = tiny(others[name]).spec if name in others else specs[provider]
+        spec = SPECS / "gpt-oss.kv" if name == "fp4_experts" else spec
         with_it, without_it = (graph(spec, provider, off, **options) for off in ((), (name,)))
         assert with_it != without_it, name
     told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)

@@ -50,3 +50,16 @@ def test_a_hybrid_token_has_few_launches_and_its_longest_prompt_runs(dtype, tmp_
     assert not any(traced.error or traced.on_cpu for traced in (token, prompt, batch))
     assert token.launches <= 700 // 6
     assert "CausalConvWithState" in {node.op for node in token.nodes}
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_mxfp4_experts_are_held_once_in_four_bits(gpu, tmp_path):
+    folder = ready("gpt-oss", tmp_path, layers=2, dtype="bf16")
+    steps = trace(folder, Step(4000, 1), Step(0, 2048), Step(7, 1, batch=8), gpu=gpu)
+    assert not any(traced.error or traced.on_cpu for traced in steps)
+    tables, experts = 2 * 201088 * 2880 * 2, 2 * 32 * 3 * 2880 * 2880
+    assert steps[0].loaded - tables < 0.7 * experts
+    assert all(traced.moved < experts for traced in steps[::2])
+    assert not any(
+        "dequant" in e.name.lower() for t in steps for e in t.events if "cutlass" not in e.name
+    )

@@ -69,6 +69,7 @@ CUDA = Backend(
         "fused_projections",
         "last_query",
         "fused_experts",
+        "fp4_experts",
         "weight_only_gemm",
         "fused_convolution",
         "host_embedding",

@@ -28,6 +28,7 @@ from attnc.checkpoints.quantise import (
 from attnc.checkpoints.shards import float_type
 from attnc.checkpoints.tensors import Tensors
 from attnc.diagnostics import AttncError, error
+from attnc.lowering.fp4_experts import Fp4
 from attnc.lowering.storage import Blob, Dense, IntegerRows, Part, Quantised, Storage
 
 # What to append to which blobs.
@@ -87,6 +88,9 @@ def _jobs(tensors: Tensors, storage: Storage) -> Iterator[Callable[[], _Pieces]]
     for item in storage.items:
         if isinstance(item, Quantised) and item.kept:
             yield from _kept_jobs(tensors, item)
+            continue
+        if isinstance(item, Fp4):
+            yield from _fp4_jobs(tensors, item)
             continue
         encode: Callable[[Part, NDArray[Any]], _Pieces]
         if isinstance(item, Dense):
@@ -196,15 +200,37 @@ def _integer(item: IntegerRows, _: Part, block: NDArray[Any]) -> _Pieces:
 
 
 def _exact(item: Quantised, part: Part, block: NDArray[Any]) -> _Pieces:
-    assert part.weight
     if not (packed := mxfp4.as_bytes(block.astype(np.float32, copy=False))):
-        message = f"the spec says that `{part.weight.name}` is MXFP4, but it holds other values"
-        raise error(message, part.weight.origin, "write `mxfp4 = false`")
+        raise _not_mxfp4(part)
     with np.errstate(over="ignore"):
         scales = packed[1].astype(float_type(item.scales.element))
     if not _finite(scales):
         raise _overflow(part, block, item.scales.element, "use `--dtype bf16` or `f32`")
     return {item.codes: packed[0], item.scales: scales}
+
+
+def _fp4_jobs(tensors: Tensors, item: Fp4) -> Iterator[Callable[[], _Pieces]]:
+    """One for each expert, whose rows become columns. No block has rows of two experts."""
+    (part,), blocks = item.parts, []
+    for block in _finite_blocks(tensors, part):
+        blocks.append(block)
+        if sum(map(len, blocks)) == item.outputs:
+            yield partial(_fp4, item, part, blocks)
+            blocks = []
+
+
+def _fp4(item: Fp4, part: Part, blocks: list[NDArray[Any]]) -> _Pieces:
+    encoded = [mxfp4.encode(block.astype(np.float32, copy=False)) for block in blocks]
+    if None in encoded:
+        raise _not_mxfp4(part)
+    codes, exponents = map(np.concatenate, zip(*filter(None, encoded), strict=True))
+    return {item.codes: (codes[::2] | codes[1::2] << 4).T, item.scales: exponents}
+
+
+def _not_mxfp4(part: Part) -> AttncError:
+    assert part.weight
+    message = f"the spec says that `{part.weight.name}` is MXFP4, but it holds other values"
+    return error(message, part.weight.origin, "write `mxfp4 = false`")
 
 
 def _finite(block: NDArray[Any]) -> bool:

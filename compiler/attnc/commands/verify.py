@@ -25,6 +25,7 @@ from attnc.frontend.load import load
 from attnc.ir import masks
 from attnc.ir.model import Checkpoint, Model
 from attnc.lowering.experts import FUSED_EXPERTS
+from attnc.lowering.fp4_experts import FP4_EXPERTS
 from attnc.lowering.pipeline import make_plan
 from attnc.options import Options, StrPath, check_names, choose
 from attnc.prompts.encoder import Encoder
@@ -51,6 +52,10 @@ from attnc.verification.transformers_prompts import transformers_prompts
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
 _SHRUNK_LONG_PROMPT = 150
+_NOT_ON_THE_CPU = {
+    "moe_activations": (FUSED_EXPERTS, "the CPU's MoE lacks this activation, so it is not used"),
+    "qmoe_fp4": (FP4_EXPERTS, "the CPU's QMoE lacks MXFP4, so the experts get eight bits"),
+}
 _SOURCES = ("weights", "adapter", "switchable_adapters")
 
 
@@ -296,10 +301,11 @@ def _compiled(
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
     plan = make_plan(with_checkpoints(loaded, options), options)
-    if "moe_activations" in plan.relies_on and not is_available(plan.target.provider):
-        progress(note("the CPU's MoE lacks this activation, so the experts get the split form"))
-        without = [*(options.get("without") or ()), FUSED_EXPERTS.name]
-        plan = make_plan(plan.spec, options | Options(without=without))
+    for capability, (rule, why) in _NOT_ON_THE_CPU.items():
+        if capability in plan.relies_on and not is_available(plan.target.provider):
+            progress(note(why))
+            options = options | Options(without=[*(options.get("without") or ()), rule.name])
+            plan = make_plan(plan.spec, options)
     for warning in plan.warnings:
         progress(warning)
     progress(note(f"compiling {spec}"))

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, cast
 
 _T = TypeVar("_T")
 
-Element = Literal["f32", "f16", "bf16", "i64", "i32", "int8", "u8", "bool"]
+Element = Literal["f32", "f16", "bf16", "i64", "i32", "int8", "u8", "e8", "bool"]
 Shape = tuple[int | str | None, ...]
 
 ONNX_TYPE: dict[Element, int] = {
@@ -26,6 +26,7 @@ ONNX_TYPE: dict[Element, int] = {
     "bool": 9,
     "f16": 10,
     "bf16": 16,
+    "e8": 24,  # a power of two, in eight bits
 }
 ELEMENTS = {number: element for element, number in ONNX_TYPE.items()}
 

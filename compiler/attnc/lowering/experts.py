@@ -50,6 +50,11 @@ def expert_limits(lowered: LoweredModel) -> Iterator[str]:
             "The CPU provider cannot load this build, since its MoE has only SwiGLU. For one that "
             "it can, compile with `--without fused_experts`."
         )
+    if "qmoe_fp4" in lowered.relies_on:
+        yield (
+            "The CPU provider cannot load this build, since its QMoE has no MXFP4. For one that "
+            "it can, compile with `--without fp4_experts`."
+        )
 
 
 def expert_warnings(lowered: LoweredModel) -> Iterator[Diagnostic]:

@@ -13,6 +13,7 @@ from attnc.lowering.attention.schedule import GroupPlan
 from attnc.lowering.convolutions import FUSED_CONVOLUTION
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle, expert_limits, expert_warnings
+from attnc.lowering.fp4_experts import FP4_EXPERTS
 from attnc.lowering.fusion import pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
@@ -63,6 +64,7 @@ RULES = (
     HOST_EMBEDDING,
     LAST_QUERY,
     FUSED_EXPERTS,
+    FP4_EXPERTS,
     WEIGHT_ONLY_GEMM,
     FUSED_CONVOLUTION,
     _NO_MEMORY_PATTERN,

@@ -25,7 +25,7 @@ from attnc.options import DTYPE_BYTES, DType
 from attnc.targets.target import Target
 
 DATA_FILE = "model.onnx.data"
-_ELEMENT_BYTES = {"u8": 1, "i32": 4} | {str(name): size for name, size in DTYPE_BYTES.items()}
+_ELEMENT_BYTES = {"u8": 1, "e8": 1, "i32": 4} | {str(name): n for name, n in DTYPE_BYTES.items()}
 _LONGEST_RUN = 64  # of a rotation that a step applies to weights
 
 
@@ -34,7 +34,7 @@ class Blob:
     """One run of bytes in the data file."""
 
     name: str
-    element: DType | Literal["u8", "int8", "i32"]
+    element: DType | Literal["u8", "e8", "int8", "i32"]
     shape: tuple[int, ...]
 
     @property

@@ -19,6 +19,7 @@ VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 # The two numbers of each byte. The first is in its low half.
 _PAIRS = np.stack([np.tile(VALUES, 16), np.repeat(VALUES, 16)], axis=1)
 _EXPONENT_BIAS = 127
+_BY_HALVES = np.searchsorted(2 * _MAGNITUDES, np.arange(16)).clip(max=7).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -68,3 +69,19 @@ def as_bytes(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[Any]
     if not np.array_equal(codes, levels):
         return None
     return (codes.view(np.uint8) ^ np.uint8(128)).reshape(len(rows), -1), scales
+
+
+def encode(rows: Floats) -> tuple[NDArray[np.uint8], NDArray[np.uint8]] | None:
+    """A code for each value and an exponent for each block, or None if they are not MXFP4's.
+
+    A block whose largest code is below 4 fits just as well once its codes are doubled.
+    """
+    blocks = rows.reshape(len(rows), -1, MXFP4_BLOCK)
+    _, exponents = np.frexp(np.abs(blocks).max(axis=-1))
+    exponents = np.maximum(exponents - 3, -_EXPONENT_BIAS)
+    halves = np.ldexp(np.abs(blocks), 1 - exponents[..., None])
+    codes = _BY_HALVES.take(halves.astype(np.uint8))
+    if not np.array_equal(2 * _MAGNITUDES.take(codes), halves):
+        return None
+    codes |= np.signbit(blocks).view(np.uint8) << 3
+    return codes.reshape(len(rows), -1), (exponents + _EXPONENT_BIAS).astype(np.uint8)

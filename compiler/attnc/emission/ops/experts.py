@@ -13,6 +13,7 @@ from attnc.emission.ops.weights import INT8_ACTIVATIONS, Weights
 from attnc.ir import program as p
 from attnc.ir.experts import Experts
 from attnc.lowering.experts import FusedExperts
+from attnc.lowering.fp4_experts import Fp4
 from attnc.lowering.program import Instruction
 from attnc.lowering.storage import Dense, Quantised, Stored, StoredExperts
 
@@ -82,6 +83,8 @@ def fused_form(
         ]
         operands += [None, None, None, *zeros] if any(zeros) else []  # after a third projection
         packed, known = stored.up if isinstance(stored.up, Quantised) else None, fused.activation
+        if fp4 := isinstance(packed, Fp4):  # each expert has a scale of its own too
+            operands += [None] * 7 + [b.const([1.0] * stored.count, "f32")] * 2
         (result,) = b.several(
             "QMoE" if packed else "MoE",
             1,
@@ -98,7 +101,8 @@ def fused_form(
             swiglu_fusion=(1 if stored.interleaved else 2) if op.gated else None,
             expert_weight_bits=packed and packed.bits,
             block_size=packed and packed.block,
-            weights_prepacked=packed and 0,
+            weights_prepacked=0 if packed and not fp4 else None,
+            quant_type="fp4" if fp4 else None,
             accuracy_level=INT8_ACTIVATIONS if fused.int8_inputs else None,
         )
         return result
