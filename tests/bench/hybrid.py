@@ -7,14 +7,13 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import attnc
 from attnc.columns import aligned
 from attnc.frontend.load import load
-from attnc.runtime.genai_session import GenaiSession
+from tests.bench.cpu.timing import prompts_and_tokens
 from tests.bench.models import write_random_weights
 from tests.bench.peer import CACHE, builder_export, made_once
 from tests.support import tiny_tokenizer
@@ -27,7 +26,7 @@ _WITH_TOWER = {
     "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     | {"out_hidden_size": 1024},
 }
-PROMPT, ROOM, TURN = 128, 512, 8
+PROMPT, ROOM = 128, 512
 
 
 def write_checkpoint(name, layers, folder):
@@ -44,41 +43,29 @@ def write_checkpoint(name, layers, folder):
     write_random_weights(model, folder / "model.safetensors", prefix)
 
 
-def decode_times(folders, threads, rounds):
-    """Each folder's median seconds for a token. The models take turns of a few tokens."""
-    sessions = [GenaiSession(folder, threads=threads, max_length=ROOM) for folder in folders]
-    times = [[] for _ in sessions]
-    for session in sessions:
-        session.step([list(range(20, 20 + PROMPT))])
-    for _ in range(rounds):
-        for session, laps in zip(sessions, times, strict=True):
-            for token in range(20, 20 + TURN):
-                start = time.perf_counter()
-                session.step([[token]])
-                laps.append(time.perf_counter() - start)
-            del laps[-TURN]  # the other model's threads may still have been spinning
-    return [statistics.median(laps) for laps in times]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SMALLEST_HYBRIDS, action="append")
-    parser.add_argument("--quant", choices=["none", "int4"], default="none")
+    parser.add_argument("--quant", choices=["none", "int4", "int4_small"], default="none")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--layers", type=int, help="keep this many, and a small vocabulary")
     given = parser.parse_args()
     rows = [[f"ms for a token, quant {given.quant}", "attnc", "builder", "ratio"]]
     for name in given.model or SMALLEST_HYBRIDS:
         root = CACHE / f"{name}-{given.layers or 'whole'}"
         folder = made_once(root / "checkpoint", partial(write_checkpoint, name, given.layers))
-        spec, precision = folder / "model.kv", "int4" if given.quant == "int4" else "fp32"
+        spec, precision = folder / "model.kv", "fp32" if given.quant == "none" else "int4"
         peer = builder_export(folder, root / f"builder-{precision}", precision)
         with tempfile.TemporaryDirectory() as scratch:
             built = attnc.compile(
                 spec, Path(scratch, "model"), quant=given.quant, capacity=ROOM, text_only=True
             )
-            ours, theirs = decode_times([built.folder, peer], given.threads, given.rounds)
+            folders, ids = {"attnc": built.folder, "builder": peer}, list(range(20, ROOM))
+            ((_, seconds, _),) = prompts_and_tokens(
+                folders, ids, [PROMPT], given.threads, given.rounds
+            )
+        ours, theirs = (statistics.median(seconds["decode"][label]) for label in folders)
         rows.append([name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"])
     print(aligned(rows))
 

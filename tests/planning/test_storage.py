@@ -88,6 +88,15 @@ def test_long_blocks_in_an_mlp(name, options, expected):
     assert mlp_of(storage_of(SPECS / f"{name}.kv", **options), 1) == expected
 
 
+def test_a_convolution_ends_the_last_layer_as_attention_does():
+    wide = [
+        name
+        for name, n in bits(storage_of(SPECS / "lfm2.kv", quant="int4_small")).items()
+        if n == 8
+    ]
+    assert wide and all(".15." in name for name in wide)
+
+
 def with_outliers(quant, strengths):
     spec = load(SPECS / "qwen3.kv", {"quant": quant})
     named = {weight.name: weight for weight in spec.model.weights}

@@ -289,9 +289,9 @@ def heads_of(model: Model) -> set[Weight]:
 
 
 def _last_layer(model: Model) -> Iterator[Weight]:
-    """The matrices after the last attention, whose errors have no layer left to dilute them."""
+    """The matrices after the last mixing of tokens. No layer is left to dilute their errors."""
     for tensor in reversed(model.decoder.tensors):
-        if isinstance(tensor.op, Attend):
+        if tensor.op.mixes_rows:
             return
         yield from _matrices(tensor)
 
