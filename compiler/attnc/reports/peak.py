@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,10 +121,11 @@ class _Run:
             sizes = tuple(n for n in value.shape or () if isinstance(n, int))
             own[value] = _Held(Tensor(sizes, value.element), _Buffer(0))
         made, scope = set(), ChainMap(own, dict(outer))
-        reads = {id(node): list(dict.fromkeys(_read_by(node))) for node in graph.nodes}
+        nodes = [*_without_repeats(graph)]
+        reads = {id(node): list(dict.fromkeys(_read_by(node))) for node in nodes}
         readers = Counter([*(x for each in reads.values() for x in each), *graph.outputs])
         unwritten = set(filter(None, _fused_away(graph)))
-        for node in _in_running_order(graph, reads):
+        for node in _in_running_order(nodes, reads):
             for value, held in self._node(node, scope, unwritten):
                 own[value] = held
                 made.add(value)
@@ -200,6 +201,19 @@ class _Run:
                 self.arena.release(buffer.chunk)
 
 
+def _without_repeats(graph: Graph) -> Iterator[Node]:
+    """ORT computes once what two nodes compute alike, so the second only passes that on."""
+    firsts: dict[Hashable, Value | None] = {}
+    same: dict[Value | None, Value | None] = {}
+    for node in graph.nodes:
+        if len(node.outputs) == 1 and node.op != "If" and node.outputs[0] not in graph.outputs:
+            key = (node.op, repr(node.attributes), *(same.get(x, x) for x in node.inputs))
+            if (first := firsts.setdefault(key, node.outputs[0])) is not node.outputs[0]:
+                same[node.outputs[0]] = first
+                node = Node(node.name, "Identity", "", (first,), node.outputs, {})
+        yield node
+
+
 def _fused_away(graph: Graph) -> Iterator[Value | None]:
     """Values that ORT never writes: it fuses x * sigmoid(x), and its product with a known shape."""
     sigmoids = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "Sigmoid"}
@@ -219,9 +233,8 @@ def _read_by(node: Node) -> Iterator[Value]:
             yield from body.outputs
 
 
-def _in_running_order(graph: Graph, reads: Mapping[int, list[Value]]) -> Iterator[Node]:
+def _in_running_order(nodes: list[Node], reads: Mapping[int, list[Value]]) -> Iterator[Node]:
     """ORT goes depth first from the results, and takes a node's latest input first."""
-    nodes = graph.nodes
     maker = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     sources = [sorted({maker[x] for x in reads[id(node)] if x in maker}) for node in nodes]
     read = {index for each in sources for index in each}
