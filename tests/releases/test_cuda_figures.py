@@ -100,7 +100,7 @@ def test_a_causal_model_stays_maskless_on_flash(tmp_path):
     ids=str,
 )
 def test_explain_estimates_a_step(name, step, options, tmp_path):
-    options = {"target": "cuda", "capacity": 32768} | options
+    options = {"target": "cuda", "dtype": "f16", "capacity": 32768} | options
     folder = ready(name, tmp_path, layers=6, **options)
     options.pop("capture", None)
     told = attnc.explain(folder.with_name(f"{name}.kv"), step=step, **options).data["memory"]
@@ -130,7 +130,8 @@ def test_explain_estimates_a_step(name, step, options, tmp_path):
 )
 def test_explain_gives_the_weights_that_genai_loads(name, options, tmp_path):
     folder = ready(name, tmp_path, layers=6, **options)
-    told = attnc.explain(folder.with_name(f"{name}.kv"), target="cuda", **options).data
+    options = {"target": "cuda", "dtype": "f16"} | options
+    told = attnc.explain(folder.with_name(f"{name}.kv"), **options).data
     [traced] = trace_genai(folder, Step(0, 16), tokens=0)
     assert told["memory"]["weights"] == pytest.approx(traced.loaded, rel=0.02)
     assert traced.loaded < 1.02 * told["weight_bytes"] or "quant" in options
