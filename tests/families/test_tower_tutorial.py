@@ -33,9 +33,8 @@ def drawing(tmp_path):
 def test_it_is_formatted_and_right_when_shrunk():
     assert attnc.fmt(SPEC, check=True) == []
     verdict = attnc.verify(SPEC, shrink=True)
-    in_the_driver = [o for o in verdict.outcomes if o.runtime == "driver"]
-    assert "adjacent images" in [o.scenario for o in in_the_driver]
-    assert all(o.passed for o in in_the_driver), str(verdict)
+    assert "adjacent images" in [outcome.scenario for outcome in verdict.outcomes]
+    assert verdict.passed, str(verdict)
 
 
 @pytest.mark.hub

@@ -19,7 +19,7 @@ from tests.support import tiny_tokenizer as ids
 from tests.support.built import command, copy
 from tests.support.kv import refusal
 from tests.support.parity import errors
-from tests.support.towers import TOWERS, picture, reference, seeing
+from tests.support.towers import TOWERS, features, picture, reference, seeing
 
 USUAL = ("gemma4-e", "gemma3", "qwen3_vl", "qwen3_5")
 EACH = [name if name in USUAL else pytest.param(name, marks=pytest.mark.matrix) for name in TOWERS]
@@ -62,6 +62,11 @@ def test_image_files_give_transformers_logits_in_stock_genai(name, sizes, tmp_pa
     each = images.split({name: inputs[name].as_numpy() for name in names}, entry)
     media = {name: np.concatenate([image.inputs[name] for image in each]) for name in names}
     assert tokens.count(ids.IMAGE) > 8 * len(files)  # each is longer than the window
+
+    tower = onnxruntime.InferenceSession(folder / "vision.onnx")
+    for image in each:
+        ours = tower.run(None, dict(image.inputs))[0].reshape(image.tokens, -1)
+        np.testing.assert_allclose(ours, features(expected(name).model, image.inputs), atol=1e-3)
 
     generator = og.Generator(model, og.GeneratorParams(model))
     generator.set_inputs(inputs)

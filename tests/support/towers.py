@@ -136,6 +136,16 @@ def reference(checkpoint):
     return logits
 
 
+def features(model, image):
+    """transformers' features of one image, with any further levels beside them."""
+    import torch
+
+    with torch.no_grad():
+        found = model.model.get_image_features(*map(torch.tensor, image.values()))
+    levels = [found.pooler_output, *(found.get("deepstack_features") or ())]
+    return np.concatenate([level[0].numpy() for level in levels], axis=-1)
+
+
 def picture(path, width, height):
     """Smooth colours with some grain."""
     random = np.random.default_rng(width)
