@@ -1,4 +1,4 @@
-"""A spec that its checkpoint's config.json contradicts compiles, with a warning."""
+"""A spec may depart from its own checkpoint's config.json, with a warning, and from no other."""
 
 import json
 
@@ -26,7 +26,9 @@ def test_what_the_config_contradicts(tmp_path, snapshot):
         change_json(checkpoint / "config.json", lambda config, new=change: config.update(new))
         spec = tmp_path / f"{name}.kv"
         spec.write_text(tiny(name).spec.read_text())
-        warnings = attnc.compile(spec, tmp_path / "out", weights=checkpoint).warnings
+        assert "error: " in refusal(attnc.compile, spec, tmp_path / "out", weights=checkpoint)
+        spec.write_text(spec.read_text().replace(f'"./{name}"', f'"./{checkpoint.name}"'))
+        warnings = attnc.compile(spec, tmp_path / "out").warnings
         assert warnings
         told.append((f"{name} {change}", "\n".join(map(str, warnings))))
     snapshot(transcript(told))

@@ -8,6 +8,7 @@ import attnc
 from attnc import manifest
 from attnc.commands.compile import compile_plan
 from attnc.commands.plan import plan
+from tests.support.built import change_json, copy
 from tests.support.handmade import contents
 from tests.support.kv import refusal
 from tests.support.tiny import tiny
@@ -65,10 +66,20 @@ def test_run_builds_beside_a_model_of_another_kind(other, tmp_path, monkeypatch)
 def test_an_edited_config_is_saved_before_it_is_replaced(handmade, finished):
     config = finished / "genai_config.json"
     own = config.read_text()
-    for edit, copy in (("one", "edited"), ("one", "edited"), ("two", "edited1")):
+    for edit, ending in (("one", "edited"), ("one", "edited"), ("two", "edited1")):
         config.write_text(edit)
         (note,) = attnc.compile(handmade.spec, finished, quant="int4").warnings[-1:]
-        assert f"genai_config.json.{copy}" in note.message
-        assert config.with_suffix(f".json.{copy}").read_text() == edit and config.read_text() == own
+        assert f"genai_config.json.{ending}" in note.message
+        assert (
+            config.with_suffix(f".json.{ending}").read_text() == edit and config.read_text() == own
+        )
     attnc.compile(handmade.spec, finished, quant="int4", capacity=32)
     assert len([*finished.glob("*.edited*")]) == 2
+
+
+def test_a_checkpoints_tokenizer_is_neither_rewritten_nor_left_wrong(tmp_path):
+    checkpoint = copy(tiny("llama").folder, tmp_path)
+    change_json(checkpoint / "tokenizer_config.json", lambda own: own.update(padding_side="left"))
+    before = contents(checkpoint)
+    told = refusal(attnc.compile, tiny("llama").spec, checkpoint, weights=checkpoint)
+    assert "needs it rewritten" in told and contents(checkpoint) == before

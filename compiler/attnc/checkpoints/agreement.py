@@ -1,8 +1,8 @@
 """Compares a spec with its checkpoint's `config.json`, in what tensor shapes cannot show.
 
 The spec decides, so a difference is a warning. It is what a fine-tune with another RoPE base or
-window would otherwise get wrong without a word. A spec that is not the user's own cannot have
-meant the difference, and is refused.
+window would otherwise get wrong without a word. A spec that was written for another checkpoint
+cannot have meant the difference, and is refused.
 """
 
 from __future__ import annotations
@@ -44,7 +44,9 @@ def disagreements(folder: Path, model: Model, capacity: int, *, strict: bool) ->
             _doubt(refusal.diagnostics[0], "so the spec could not be compared with config.json")
         ]
     if strict:
-        hint = "`attnc init CHECKPOINT` writes the spec of that config"
+        hint = (
+            "write its spec with `attnc init`, or if you mean this, name it in the spec's `weights`"
+        )
         raise_together(
             [error(f"{d} the checkpoint's config.json", at, hint) for d, at in differences]
         )

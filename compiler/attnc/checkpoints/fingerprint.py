@@ -79,7 +79,10 @@ def remember_digest(path: Path, digest: str) -> None:
     """Of a file that was backdated, and has since been at most moved or linked."""
     stat = (real := path.resolve()).stat()
     if stat.st_size >= _WORTH_REMEMBERING and time.time_ns() - stat.st_mtime_ns > _SETTLED_NS:
-        memo.remember(_key(real, stat), [digest])
+        # After a power cut, a file that had not reached the disk would pass for whole.
+        with suppress(OSError), real.open("r+b") as file:
+            os.fsync(file.fileno())
+            memo.remember(_key(real, stat), [digest])
 
 
 def _key(real: Path, stat: os.stat_result) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -30,7 +31,7 @@ from attnc.commands.adapters import (
 )
 from attnc.commands.origins import remember_checkpoint
 from attnc.commands.plan import Explanation
-from attnc.diagnostics import Diagnostic, error, warning
+from attnc.diagnostics import Diagnostic, error
 from attnc.frontend.load import load
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, choose
@@ -182,11 +183,11 @@ def compile_plan(
                 tokenizer = read_tokenizer(small, model)
                 stop = (*tokenizer.tokens["stop"],)
                 plan = replace(plan, stop_tokens=stop, padding_tokens=tokenizer.padding)
-                doubts = _doubts(plan, checkpoint) if checkpoint else []
+                doubts = _doubts(plan, checkpoint, options) if checkpoint else []
                 adapters = adapter_files(plan, checkpoint) if checkpoint and data else {}
                 folder = stack.enter_context(claim(out, _inputs(plan, out)))
                 losses.refuse_loss(folder, plan, with_data=bool(data), finished=options is not None)
-                tokenizer = _sparing(folder, tokenizer)
+                _require_own_tokenizer(folder, tokenizer)
                 sources = contents.Sources(
                     plan, places, tokenizer, small, weights, data, options, adapters, keys
                 )
@@ -209,22 +210,28 @@ def compile_plan(
     return Compiled(out, written, notes, warnings, plan, data.name if data else None, advised)
 
 
-def _doubts(plan: Plan, checkpoint: Path) -> list[Diagnostic]:
-    """Nobody wrote a ready spec for the checkpoint that `--weights` gives it, so it must agree."""
+def _doubts(plan: Plan, checkpoint: Path, options: Options | None) -> list[Diagnostic]:
+    compare = partial(disagreements, checkpoint, plan.model.stated or plan.model, plan.capacity)
+    doubts = compare(strict=False)
+    return compare(strict=True) if doubts and options and _is_borrowed(plan, options) else doubts
+
+
+def _is_borrowed(plan: Plan, options: Options) -> bool:
+    """Whether `--weights` gave the spec a checkpoint that it was not written for."""
+    if options.get("weights") is None or not (given := plan.model.checkpoint):
+        return False
+    own = load(plan.spec.path, options | Options(weights=None)).model.checkpoint
     ready = plan.spec.path.resolve().is_relative_to(SPECS)
-    return disagreements(checkpoint, plan.model.stated or plan.model, plan.capacity, strict=ready)
+    return ready or (own is not None and last_name(own.location) != last_name(given.location))
 
 
-def _sparing(folder: Folder, tokenizer: Tokenizer) -> Tokenizer:
-    """A folder that has the checkpoint's own tokenizer files keeps them as they are."""
-    changed = {n: c for n, c in tokenizer.originals.items() if c != tokenizer.files[n]}
-    if not (kept := [name for name, content in changed.items() if folder.lends(name, content)]):
-        return tokenizer
-    told = warning(
-        f"kept the checkpoint's {' and '.join(kept)}, which onnxruntime-genai reads differently",
-        hint="compile into another folder, where attnc can rewrite them",
-    )
-    return replace(tokenizer, files=tokenizer.originals, warnings=(*tokenizer.warnings, told))
+def _require_own_tokenizer(folder: Folder, tokenizer: Tokenizer) -> None:
+    for name, content in tokenizer.originals.items():
+        if content != tokenizer.files[name] and folder.lends(name, content):
+            raise error(
+                f"{folder.path / name} is the checkpoint's own, and the model needs it rewritten",
+                hint="choose another folder with `-o`",
+            )
 
 
 def _inputs(plan: Plan, out: Path) -> list[Path]:
