@@ -143,7 +143,8 @@ def test_builds_and_folders_are_scored_on_the_same_positions(text, tmp_path, cap
     assert exact["perplexity"] == pytest.approx(exact["reference_perplexity"], rel=1e-4)
     assert theirs["reference_perplexity"] == coarse["reference_perplexity"]
     assert theirs["divergence"] == pytest.approx(coarse["divergence"], rel=0.05)
-    assert rows["int4"]["size"] < rows["int8"]["size"] < rows["f32"]["size"]
+    assert rows[str(peer)]["size"] == sum(f.stat().st_size for f in peer.glob("model.onnx*"))
+    assert rows["int8"]["size"] < rows["f32"]["size"]
     assert rows["f32"]["unbeaten"]
 
 
