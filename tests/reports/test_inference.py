@@ -21,6 +21,12 @@ def test_counts_are_computed_and_activations_only_shaped():
     assert outputs("NonZero", Tensor.of(np.eye(3), "bool")).shape == (2, 3)
 
 
+def test_an_output_that_is_left_out_needs_no_shape():
+    node = Node("a", "Attention", "", (), (Value("y"), None, None, Value("scores")), {})
+    query, keys = Tensor((1, 2, 3, 8), "f16"), Tensor((1, 2, 5, 8), "f16")
+    assert Inference(24).outputs(node, [query, keys, keys])[3].shape == (1, 2, 3, 5)
+
+
 def test_no_shape_is_guessed():
     with pytest.raises(UnknownShapeError):
         outputs("NonZero", Tensor((4,), "bool"))

@@ -79,7 +79,7 @@ class Inference:
     def outputs(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """One for each of the node's outputs, those that it leaves out included."""
         given = (x if x is None or x.data is not None else (x.shape, x.element) for x in inputs)
-        key = (node.op, repr(node.attributes), len(node.outputs), *given)
+        key = (node.op, repr(node.attributes), tuple(map(bool, node.outputs)), *given)
         if key not in self._answers:
             self._answers[key] = self._outputs(node, inputs)[: len(node.outputs)]
         return self._answers[key]
@@ -110,7 +110,8 @@ class Inference:
         if known and x.data is not None and math.prod(shaped[0].shape) <= _MOST_COMPUTED:
             found = self._computed(proto, {name: y.data for name, y in named.items()})
             return [Tensor.of(y.data, like.element) for y, like in zip(found, shaped, strict=True)]
-        if any(size < 0 for y in shaped for size in y.shape):
+        wanted = (y for y, value in zip(shaped, node.outputs, strict=True) if value)
+        if any(size < 0 for y in wanted for size in y.shape):
             raise UnknownShapeError
         return shaped
 
