@@ -97,12 +97,15 @@ def test_genai_may_enlarge_a_ring_for_chunks_but_not_rewind_into_it(tmp_path, ma
         generator.append_tokens(np.array(row[start:stop], np.int32))
         return np.abs(generator.get_logits()[0, -1] - expected[stop - 1]).max() < 1e-3
 
+    if needs:  # a captured graph could not refuse the rewind
+        with pytest.raises(RuntimeError, match="leave_chunk_size_unset"):
+            agrees(0, 30)
+        return
     assert agrees(0, 30)
     assert generator.get_input("past_key_values.0.key").shape[2] == 35
-    if not needs:  # a captured graph can raise no error
-        generator.rewind_to(17)
-        with pytest.raises(RuntimeError, match="a_window_has_dropped_keys"):
-            agrees(17, 100)
+    generator.rewind_to(17)
+    with pytest.raises(RuntimeError, match="a_window_has_dropped_keys"):
+        agrees(17, 100)
     generator = og.Generator(session.model, params)
     assert agrees(0, 100) and all(agrees(at, at + 1) for at in range(100, 120))
 

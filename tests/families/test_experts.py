@@ -25,7 +25,7 @@ def test_family_matches_transformers(name, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_the_fused_operator_matches_transformers_on_the_cpu(name, tmp_path):
     compiled = attnc.compile(tiny(name).spec, tmp_path / "out", capacity=64, provider="cuda")
-    assert "contrib operators: MoE" in str(compiled)
+    assert "MoE" in str(compiled).partition("contrib operators: ")[2].splitlines()[0]
     assert_parity(compiled.folder, reference(name), "driver", only=["chunks"])
 
 

@@ -109,10 +109,13 @@ def build_mask(
 def _additive(
     b: Builder, emitter: _Emitter, bias: m.Term | None, visible: Value, layout: Layout
 ) -> Value:
-    if not bias and layout.element != "bf16":
-        return b("Where", visible, b.const(0.0, layout.element), b.const(-math.inf, layout.element))
-    shown = emitter.number(bias or m.Number(0), "f32")
-    if bias and layout.element != "f32" and layout.shifted:
+    if not bias:
+        # Where has no kernel in bf16. By way of f16, a long prompt's mask takes the least memory.
+        element = "f16" if layout.element == "bf16" else layout.element
+        value = b("Where", visible, b.const(0.0, element), b.const(-math.inf, element))
+        return value if element == layout.element else b.cast(value, layout.element)
+    shown = emitter.number(bias, "f32")
+    if layout.element != "f32" and layout.shifted:
         # Softmax ignores a shift, and this one puts the keys that matter where 16 bits are finest.
         lowest = b("Where", visible, shown, b.const(-_LARGEST_F32, "f32"))
         shown = b("Sub", shown, b("ReduceMax", lowest, [3]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnc.emission.attention.caches.buffers import Buffers, GroupPart
 from attnc.emission.graph import Value
-from attnc.emission.sharing import once
+from attnc.emission.sharing import once, require_zero
 
 
 class Ring(GroupPart):
@@ -20,7 +20,13 @@ class Ring(GroupPart):
         genai allocates more for a `chunk_size`. They stay empty, so that a ring which is exactly
         its window needs no mask.
         """
-        return self.b("Min", self.step.shared(Buffers, self.group).slots(), self.planned.slots)
+        b, slots = self.b, self.step.shared(Buffers, self.group).slots()
+        length = b("Min", slots, self.planned.slots)
+        if self.step.plan.step.checks:
+            return length
+        # genai would allow a rewind into those slots, and this graph could not refuse it.
+        message = "a captured graph cannot use an enlarged ring, so leave chunk_size unset"
+        return b("Add", length, require_zero(b, b("Sub", slots, length), message))
 
     @once
     def filled(self) -> Value:
