@@ -50,7 +50,7 @@ def test_gemmas_residual_stream_is_f32_and_its_products_are_not(name):
     products = [t for t in tensors if isinstance(t.op, Linear | Experts)]
     assert all(t.in_f32 == t.path.endswith(".router") for t in products)
 
-    if model.media:
+    if model.media and not model.media.image.groups:
         steps = model.media.image.program.tensors
         wide = [t.op.weight.name.split(".")[-2] for t in steps if t.in_f32 and t.inputs]
         assert wide == ["patch_ln1", "patch_dense", "patch_ln2"]

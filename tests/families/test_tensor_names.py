@@ -88,7 +88,7 @@ def test_the_summary_names_the_towers_left_out(name, left_out, tmp_path):
     assert encoders_in(attnc.compile(tiny(name).spec, tmp_path)) == left_out
 
 
-@pytest.mark.parametrize(("name", "left_out"), [("gemma4-e2b", ["image", "audio"]), ("gemma4", [])])
+@pytest.mark.parametrize(("name", "left_out"), [("gemma4-e2b", ["audio"]), ("gemma4", [])])
 def test_so_does_a_compile_without_weights(name, left_out, tmp_path):
     assert encoders_in(attnc.compile(SPECS / f"{name}.kv", tmp_path, no_weights=True)) == left_out
 

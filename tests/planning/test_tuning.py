@@ -142,7 +142,8 @@ def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
     def graph(spec, provider, without, **options):
         options |= {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
         folder = attnc.compile(spec, tmp_path, no_weights=True, without=without, **options)
-        return [(folder.folder / n).read_bytes() for n in ("model.onnx", "genai_config.json")]
+        files = [*sorted(folder.folder.glob("*.onnx")), folder.folder / "genai_config.json"]
+        return [file.read_bytes() for file in files]
 
     for name in NAMES:
         options = {"contrib": name.startswith(("gqa_", "skip_", "fused_conv"))}
