@@ -10,6 +10,9 @@ import attnc
 from attnc.checkpoints.peft import CONFIG, WEIGHTS
 from tests.support.adapters import assert_merges, tuned
 from tests.support.built import change_json
+from tests.support.families import rewritten
+from tests.support.mixture import FP4
+from tests.support.tiny import tiny
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BOTH = {"target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
@@ -31,6 +34,25 @@ CASES = {
 def test_it_computes_what_peft_does(tmp_path, case):
     name, config = CASES[case]
     assert_merges(name, tuned(name, tmp_path / "tuned", **config), tmp_path)
+
+
+def test_experts_in_mxfp4_leave_its_grid(tmp_path):
+    model, random = tiny("gpt_oss"), np.random.default_rng(0)
+    packed = load_file(model.folder / "model.safetensors")
+    plain = dict(packed)
+    for name in [name for name in packed if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, inputs, outputs = packed.pop(name).shape
+        codes = random.integers(0, 16, (count, outputs, inputs // 32, 32), np.uint8)
+        packed[f"{name}_blocks"] = codes[..., ::2] + 16 * codes[..., 1::2]
+        packed[f"{name}_scales"] = np.full(codes.shape[:3], 127 - 5, np.uint8)
+        plain[name] = np.float32(FP4[codes] / 32).reshape(count, outputs, -1).swapaxes(1, 2)
+    sources = (
+        rewritten(model, tmp_path / "a", packed, quantization_config={"quant_method": "mxfp4"}),
+        rewritten(model, tmp_path / "b", plain),
+    )
+    given = {"adapter": tuned("gpt_oss", tmp_path / "tuned", **BOTH).folder, "quant": "int8"}
+    ours, twin = (attnc.compile(s.spec, f"{s.folder}-out", **given).folder for s in sources)
+    assert np.array_equal(*(attnc.Driver(folder).step([[20, 30]]) for folder in (ours, twin)))
 
 
 def expert_factors(tensors, stem, experts=8):

@@ -21,12 +21,13 @@ WRITERS = {
     "awq": Awq(group=128),
     "fp8": BlockFp8(weight_block_size=[128, 128]),
 }
+RACED = ("floats", "floats-blocks", "gptq", "gptq-blocks", "act-order", "awq")
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "max_position_embeddings": 4096}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64}
 
 
 def compiling(scratch, layers):
-    """Leaves each build in `scratch`, under its writer's name."""
+    """Leaves each build in `scratch`, under its writer's name. `-blocks` has no integer product."""
     base = make("llama", scratch / "base", num_hidden_layers=layers, **SIZES)
     yield ["checkpoint", "its MiB", "quant", "folder's MiB", "CPU seconds", "peak MiB"]
     for name, writer in WRITERS.items():
@@ -36,13 +37,17 @@ def compiling(scratch, layers):
         files = model.folder / "model.safetensors", scratch / name / "model.onnx.data"
         before, after = (str(file.stat().st_size >> 20) for file in files)
         yield [name, before, quant, after, f"{cost.cpu_seconds:.1f}", f"{cost.peak_mib:.0f}"]
+        if name in ("floats", "gptq"):
+            attnc.compile(
+                model.spec, scratch / f"{name}-blocks", quant=quant, without=["long_prompts"]
+            )
         shutil.rmtree(scratch / "source", ignore_errors=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=4)
     with tempfile.TemporaryDirectory() as name:
         print(aligned([*compiling(Path(name), parser.parse_args().layers)]), end="\n\n", flush=True)
-        folders = [Path(name, writer) for writer in WRITERS if writer != "fp8"]
-        print(attnc.bench(*folders, lengths=[128, 1024], memory="none"))
+        folders = [Path(name, each) for each in RACED]
+        print(attnc.bench(*folders, lengths=[128, 1024], memory="none", threads=2))

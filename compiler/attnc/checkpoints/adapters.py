@@ -88,7 +88,7 @@ def open_weights(folder: Path, model: Model) -> Tensors:
             stacks[name] = Stacked(layout.stack)
         apart = OneEach(layout.stack)
         if name in entries and any(weight.name in changes.factors for weight in apart.weights):
-            entries |= taken_apart(entries.pop(name), layout.stack)
+            entries |= taken_apart(entries.pop(name), stacks[name])
             stacks[name] = apart
     flipped = _flipped(model, changes)
     for name, factors in changes.factors.items():

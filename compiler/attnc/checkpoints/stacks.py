@@ -150,11 +150,12 @@ class _Projection(Computed):
         return self.layout.projection(entries, self.expert, self.projection, first, last)
 
 
-def taken_apart(stacked: Entry, stack: Stack) -> dict[str, Entry]:
+def taken_apart(stacked: Entry, layout: Layout) -> dict[str, Entry]:
     """The entries of `OneEach`."""
+    stack = layout.stack
     return {
         weight.name: _Projection(
-            *like(stacked, weight.shape), stacked, Stacked(stack), *divmod(index, len(stack.each))
+            *like(stacked, weight.shape), stacked, layout, *divmod(index, len(stack.each))
         )
         for index, weight in enumerate(OneEach(stack).weights)
     }

@@ -63,6 +63,19 @@ def test_compressed_tensors(tmp_path, layout, weights):
     assert_decodes(tmp_path, writer.config, tensors | {"decoded": decoded})
 
 
+def test_act_order_as_older_compressed_tensors_saved_it(tmp_path):
+    import torch
+
+    from tests.support.quantised import CompressedTensors
+
+    writer = CompressedTensors("int-quantized", num_bits=8, group_size=32)
+    parts, decoded = writer.pack(torch.randn(36, 96, generator=torch.manual_seed(0)))
+    order = torch.randperm(96)
+    parts |= {"weight": parts["weight"][:, order], "weight_g_idx": (order // 32).int()}
+    tensors = {f"layer.{name}": part for name, part in parts.items()}
+    assert_decodes(tmp_path, writer.config, tensors | {"decoded": decoded[:, order]})
+
+
 @pytest.mark.parametrize("scales", ["float", "ue8m0"])
 def test_fp8_as_transformers_writes_it(tmp_path, scales):
     import torch
