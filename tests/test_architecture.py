@@ -167,13 +167,14 @@ def test_the_commands_and_flags(snapshot):
 
 
 def test_the_api_page_lists_every_public_name():
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     assert [name for name in attnc.__all__ if f"`{name}" not in page] == []
 
 
 def test_the_api_page_has_a_working_example(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1], {})
+    page = (ROOT / "docs/reference/api.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert "the external form works" in capsys.readouterr().out
 
 
@@ -185,6 +186,13 @@ def test_each_test_in_the_list_of_faults_exists():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+    patterns = "*.md", "docs/**/*.md", "tests/*.md", "compiler/**/*.md"
+    for page in (page for pattern in patterns for page in ROOT.glob(pattern)):
+        prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
+                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in slugs, f"{page.name} links to {file}#{anchor}"

@@ -1,4 +1,4 @@
-"""Bounds on what attnc reads, far above real use. docs/language.md lists them."""
+"""Bounds on what attnc reads, far above real use. docs/reference/language.md lists them."""
 
 SPEC_BYTES = 256 * 1024  # one `.kv` file, and also all the files that a spec imports
 TEXT_FILE_BYTES = 64 * 1024 * 1024  # any other text file, such as a checkpoint's JSON

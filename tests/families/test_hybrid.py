@@ -1,8 +1,5 @@
 """Hybrid and latent families against transformers. tests/families/test_matrix.py runs them all."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -13,7 +10,7 @@ from attnc.frontend.load import load
 from attnc.resources import SPECS
 from tests.families import anatomy
 from tests.support.families import SCENARIOS, edited, reference, rewritten
-from tests.support.kv import refusal, write
+from tests.support.kv import refusal
 from tests.support.parity import assert_parity, errors
 from tests.support.shapes import SMALLEST_HYBRIDS
 from tests.support.tiny import tiny
@@ -87,10 +84,3 @@ def test_explain_gives_the_states_size():
     explained = attnc.explain(SPECS / "qwen3.5.kv")
     assert explained.data["state_bytes"] == 18 * 4 * (3 * 6144 + 16 * 128 * 128)
     assert "19.3 MiB" in str(explained) and "LinearAttention" in str(explained)
-
-
-def test_the_documented_hybrid_verifies(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/hybrid.md").read_text(encoding="utf-8")
-    [example] = re.findall(r"```kv\n(.*?)```", page, re.DOTALL)
-    verdict = attnc.verify(write(tmp_path, example), shrink=True, capacity=64)
-    assert verdict.passed, str(verdict)

@@ -1,4 +1,4 @@
-"""docs/language.md is true."""
+"""docs/reference/language.md is true."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,8 @@ from attnc.frontend.load import load
 from attnc.frontend.values import Builtin
 from tests.support.kv import write
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs/language.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).resolve().parents[2]
+PAGE = (ROOT / "docs/reference/language.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```kv\n(.*?)```", PAGE, re.DOTALL)
 
 

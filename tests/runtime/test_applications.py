@@ -33,14 +33,14 @@ def folder(handmade, monkeypatch):
     handmade.tensors["embed.weight"][500:] *= 0.1
     handmade.save()
     monkeypatch.chdir(handmade.root)
-    return attnc.compile(handmade.spec, "out/smollm2").folder
+    return attnc.compile(handmade.spec, "out/model").folder
 
 
 def test_the_sample_gives_the_replies_of_attnc_run(folder, capsys):
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], {})
-    chat = attnc.Chat(folder, system="Answer briefly.")
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.S)[:2]), {})
+    chat = attnc.Chat(folder)
     turns = ["Why is the sky blue?", "And at sunset?"]
-    replies = ["".join(chat.send(turn, max_tokens=64)) for turn in turns]
+    replies = ["".join(chat.send(turn, max_tokens=32)) for turn in turns]
     assert all(replies)
     assert capsys.readouterr().out == "".join(f"{reply}\n" for reply in replies)
 

@@ -242,9 +242,9 @@ def test_folders_that_cannot_run(tmp_path, snapshot, monkeypatch):
 
 
 def test_the_documented_example_runs(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/running.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/applications.md").read_text(encoding="utf-8")
     [example] = re.findall(r"```python\n(import attnc\n\ndriver.*?)```", page, re.DOTALL)
-    copy(built("llama", form="maskless"), tmp_path, "out/smollm2")
+    copy(built("llama", form="maskless"), tmp_path, "out/model")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(example, names)

@@ -1,18 +1,26 @@
 """Writes the pages of docs/reference/ that the code already states."""
 
+import ast
+import importlib
 import inspect
 import itertools
 import re
 from collections import Counter
+from pathlib import Path
 
 import typer.main
 
+import attnc
+from attnc.backends.registry import BACKENDS
 from attnc.cli import app
 from attnc.frontend.families.reader import PREFIX, stdlib_families
 from attnc.frontend.modules import read_files, read_source, stdlib_modules
+from attnc.lowering import pipeline
+from attnc.lowering.attention import groups
 from attnc.resources import SPECS
 from attnc.syntax import tree
 from attnc.syntax.parser import parse
+from tests.support import capability_page
 
 _SHARED_FLAG = 5  # commands that take a flag, from which it is listed once
 
@@ -67,14 +75,56 @@ def commands():
         "Commands",
         "compiler/attnc/cli/",
         "A command exits with 0 when it is done, 1 when it refuses or a check fails, and 2 on "
-        "wrong usage.",
+        "wrong usage. Results go to standard output, and diagnostics to standard error. "
+        "`NO_COLOR` turns colour off, and `attnc --install-completion` sets up the shell.",
         *sections,
         "## Overrides\n\nThese replace what the spec says.",
         _table(["Flag", "Meaning"], shared),
     )
 
 
-PAGES = {"stdlib": stdlib, "families": families, "commands": commands}
+def optimisations():
+    rules = [
+        (f"`{rule.name}`", _providers_of(rule), rule.benefit)
+        for rule in (*pipeline.RULES, *groups.RULES)
+    ]
+    decisions = dict(_decisions())
+    assert {*decisions, *(name.strip("`") for name, *_ in rules)} == {*pipeline.NAMES}
+    return _page(
+        "Optimisations",
+        "compiler/attnc/lowering/ and planning/",
+        "Each is a named decision in the plan. `attnc explain --verbose` says whether it is on and "
+        "why. `--without NAME` switches it off, for debugging: the names may change.",
+        _table(["Name", "What it does"], [(f"`{n}`", text) for n, text in decisions.items()]),
+        "Each provider has its own rules. Those that need contrib operators follow `--contrib`, "
+        "except where no standard operator does the work.",
+        _table(["Rule", "For", "What it does"], rules),
+    )
+
+
+PAGES = {
+    "stdlib": stdlib,
+    "families": families,
+    "commands": commands,
+    "optimisations": optimisations,
+    "capabilities": capability_page.page,
+}
+
+
+def _providers_of(rule):
+    return ", ".join(backend.label for backend in BACKENDS.values() if rule.name in backend.rules)
+
+
+def _decisions():
+    """The name and the benefit in each call of `decide` that is not a rule's."""
+    root = Path(attnc.__file__).parent
+    for path in sorted([*root.glob("lowering/**/*.py"), *root.glob("planning/**/*.py")]):
+        module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            is_call = isinstance(node, ast.Call) and ast.unparse(node.func) == "decide"
+            if is_call and isinstance(node.args[1], ast.Name):
+                names = vars(importlib.import_module(module))
+                yield [eval(ast.unparse(argument), names) for argument in node.args[1:3]]
 
 
 def _page(title, source, *parts):

@@ -7,17 +7,9 @@ import pytest
 from attnc.emission.guard import CHECKS
 from attnc.runtime.probing.cases import PROBES
 from attnc.targets import table
-from tests.targets.capability_page import page
 
 ROOT = Path(__file__).parents[2]
 ROWS = [(c, row) for c in table.CAPABILITIES.values() for row in c.rows]
-
-
-def test_the_capability_page_is_current(request):
-    file = ROOT / "docs/capabilities.md"
-    if request.config.getoption("--update-snapshots"):
-        file.write_text(page(), encoding="utf-8")
-    assert file.read_text(encoding="utf-8") == page(), "run pytest --update-snapshots"
 
 
 def test_every_row_names_known_releases_and_has_evidence():

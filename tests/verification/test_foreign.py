@@ -1,10 +1,5 @@
 """`verify` and `profile` on folders that onnxruntime-genai's own model builder wrote."""
 
-import functools
-import runpy
-import sys
-from unittest import mock
-
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -13,26 +8,10 @@ import attnc
 from attnc.runtime.genai_session import GenaiSession
 from attnc.verification.results import Outcome, Verification
 from tests.support import prompts
+from tests.support.builder import exported
 from tests.support.built import built, change_json, command, copy
 from tests.support.kv import refusal, transcript
 from tests.support.tiny import tiny
-
-
-@functools.cache
-def exported(name, precision="fp32"):
-    """In this process, which has torch already. The builder imports from its own folder."""
-    import onnxruntime_genai.models as models
-
-    source = tiny(name).folder
-    out = source.with_name(f"{name}-builder-{precision}")
-    arguments = ["builder", "-i", source, "-o", out, "-c", out.with_name("scratch")]
-    arguments += ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
-    with (
-        mock.patch.object(sys, "argv", [*map(str, arguments)]),
-        mock.patch.object(sys, "path", [*models.__path__, *sys.path]),
-    ):
-        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-    return out
 
 
 def verified(folder, name):

@@ -1,4 +1,4 @@
-"""How far right logits may lie from the reference. docs/verify.md gives the measurements."""
+"""How far right logits may lie from the reference. docs/verify.md lists the bounds."""
 
 from __future__ import annotations
 

@@ -1,7 +1,6 @@
 """Both forms of a mixture of experts, and the NumPy reference, against a loop over tokens."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -154,11 +153,3 @@ def test_without_a_gpu_verify_leaves_out_an_operator_that_only_cuda_has(tmp_path
 def test_verify_allows_for_experts_that_rounding_swaps(tmp_path, dtype, by_divergence):
     verdict = attnc.verify(spec(tmp_path), shrink=True, dtype=dtype)
     assert verdict.passed and ("mean KL" in str(verdict)) == by_divergence
-
-
-def test_the_example_in_the_docs(tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "experts.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```kv\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "example.kv").write_text(example)
-    verdict = attnc.verify(tmp_path / "example.kv", shrink=True)
-    assert verdict.passed, str(verdict)
