@@ -2,6 +2,8 @@
 
 import pytest
 
+import attnc
+from tests.bench.gpu.parity import SPECS
 from tests.releases.installed import needs_tracer
 from tests.releases.tracing import Step, trace, trace_genai
 from tests.support.ready import ready
@@ -29,6 +31,15 @@ def test_neither_a_turn_nor_a_batch_unpacks_a_matrix(name, options, tmp_path):
     folder = ready(name, tmp_path, layers=2, capacity=4096, **options)
     steps = Step(100, 20), Step(100, 1, batch=8)
     assert not any(map(unpacks, trace(folder, *steps, pin=options.get("ort", "1.32"))))
+
+
+@pytest.mark.parametrize("pin", ["1.28", "1.32"])
+@pytest.mark.parametrize("width", [64, 96, 352, 360])
+def test_a_width_that_the_weight_only_kernel_cannot_tile_still_runs(width, pin, tmp_path):
+    spec = tmp_path / "spec.kv"
+    spec.write_text((SPECS / "dense.kv").read_text().replace("512", str(width)))
+    folder = attnc.compile(spec, tmp_path / "out", quant="int4", ort=pin, no_weights=True).folder
+    assert unpacks(*trace(folder, Step(0, 40), pin=pin)) == (width != 64)
 
 
 def test_without_the_weight_only_kernel_a_turn_does(tmp_path):

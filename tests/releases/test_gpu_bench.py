@@ -20,6 +20,7 @@ from tests.bench.gpu.workers import Worker
 from tests.releases.installed import environment_of_no_gpu, needs_tracer
 from tests.releases.tracing import Step, trace
 from tests.support.genai_folder import GenaiFolder
+from tests.support.ready import BUILDS
 
 pytestmark = needs_tracer
 CASES = {*parity.CASES, *parity.REPLAYS}
@@ -61,7 +62,7 @@ def test_all_of_it_runs_over_the_stand_in_without_genai(tmp_path):
     assert {(r["model"], r["build"], r["length"]) for r in data["times"] if r["token_ms"]} == {
         (name, build, length)
         for name in builder_graph.NAMES
-        for build in (*speed.BUILDS, *speed.PEERS)
+        for build in (*BUILDS, *speed.PEERS)
         for length in speed.SMALL.lengths
     }
     layers = Counter((r["model"], r["build"]) for r in data["kernels"] for _ in r["layers"])

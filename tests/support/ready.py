@@ -13,6 +13,7 @@ BUILDS = {
     "contrib": {"contrib": True},
     "capture": {"contrib": False, "capture": True},
     "contrib-capture": {"contrib": True, "capture": True},
+    "int4": {"quant": "int4"},
 }
 
 

@@ -14,7 +14,6 @@ from tests.bench.gpu import builder_graph, random_weights
 from tests.bench.gpu.stepper import Stepper
 from tests.support import ready
 
-BUILDS = ready.BUILDS | {"int4": {"quant": "int4"}}
 PEERS = {"builder": False, "builder-capture": True}
 _WORD, _WARM_TOKENS = 11, 4  # ORT captures a graph in its first few runs
 
@@ -64,7 +63,7 @@ def _folder(name, build, size, scratch):
         folder = builder_graph.write(name, scratch / name, layers=size.layers, capture=PEERS[build])
     else:
         options = {"ort": installed_release(), "capacity": _room(max(size.lengths), size)}
-        folder = ready.ready(name, scratch, layers=size.layers, **options, **BUILDS[build])
+        folder = ready.ready(name, scratch, layers=size.layers, **options, **ready.BUILDS[build])
     return random_weights.fill(folder, size.random_bytes)
 
 
