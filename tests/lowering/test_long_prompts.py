@@ -10,6 +10,7 @@ from attnc.commands.plan import plan
 from attnc.lowering import long_prompts
 from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
+from tests.support.adapters import tuned
 from tests.support.tiny import tiny
 
 SHORTEST = 24
@@ -79,6 +80,16 @@ def test_a_batch_counts_all_its_rows_unless_it_decodes(early, tmp_path):
     found, expected = on.step(ragged), off.step(ragged)
     assert (found != expected).any()
     assert_alike(found, expected)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("io", ["genai", "explicit"])
+def test_a_switchable_adapter_applies_in_a_long_step(early, tmp_path, io):
+    model, adapters = tiny("llama"), {"own": tuned("llama", tmp_path / "own").folder}
+    folders, ids = both(model, tmp_path, switchable_adapters=adapters, io=io), model.tokens(100)
+    found, expected = (conversation(attnc.Driver(f, adapter="own"), ids) for f in folders)
+    base = conversation(attnc.Driver(folders[0]), ids)
+    assert 0 < np.std((found - expected)[2:]) < 0.5 * np.std((base - expected)[2:])
 
 
 def test_ort_does_not_make_the_rows_at_load(early, tmp_path):

@@ -19,7 +19,7 @@ def integer_rows(rows: Floats, run: int) -> tuple[NDArray[np.int8], Floats]:
     """The codes, padded to whole runs, and each row's scale."""
     unit = _or_one(np.abs(rows).max(1) / np.float32(_EXACT // run))
     whole = np.pad(np.rint(rows / unit[:, None]), ((0, 0), (0, -rows.shape[1] % run)))
-    rotated = (whole.reshape(-1, run) @ np.float32(hadamard(run))).reshape(len(rows), -1)
+    rotated = (whole.reshape(-1, run) @ np.array(hadamard(run), "f4")).reshape(len(rows), -1)
     steps = _or_one(np.abs(rotated).max(1) / np.float32(LARGEST_WEIGHT))
     return np.rint(rotated / steps[:, None]).astype(np.int8), steps * unit
 

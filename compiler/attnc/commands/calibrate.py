@@ -32,6 +32,7 @@ from attnc.emission.onnx_model import to_bytes
 from attnc.emission.ops.weights import squares_output
 from attnc.ir.model import Spec
 from attnc.ir.program import Linear
+from attnc.lowering.long_prompts import LONG_PROMPTS
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names
@@ -120,6 +121,7 @@ def _calibrate(
     with scratch_folder() as scratch:
         # An earlier calibration must not change this one.
         own, folder = options | Options(scales=scratch / "scales.json"), scratch / "model"
+        own["without"] = [*(options.get("without") or ()), LONG_PROMPTS]  # it would hide the taps
         found = _observed(spec, own, folder, sequences, digest, progress)
         found = _tried(spec, own, folder, sequences, found, progress)
     write_calibration(plan.scales_file, found)
@@ -138,7 +140,7 @@ def _observed(
     digest: str,
     progress: Progress,
 ) -> Calibration:
-    """Every layer sees every token, and no product lies inside a branch."""
+    """With all logits, so that every layer sees every token."""
     progress(note(f"compiling {spec.path.name} with a float cache"))
     plan = _on_the_host(spec, options | Options(logits="all"))
     plan = compile_plan(plan, folder, no_weights=False)._plan

@@ -58,7 +58,7 @@ def plan_long_prompts(
 
 def _tail(lowered: LoweredModel) -> frozenset[p.Tensor]:
     """What is computed for each row's last token alone, the head, and all that follows."""
-    heads, tail = heads_of(lowered.model), set()
+    heads, tail = heads_of(lowered.model), set[p.Tensor]()
     for tensor in lowered.model.decoder.tensors:
         product = lowered.storage.products.get(tensor)
         ops = (member.op for member in (product.members if product else ()))
