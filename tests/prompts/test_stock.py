@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 import attnc
 from attnc.prompts.encoder import Encoder
@@ -86,6 +86,16 @@ def test_word_starts_after_every_special_token_are_kept(handmade):
     save(handmade, sentencepiece("prepend"), chat_template=INSTRUCT)
     assert compiled(handmade) == []
     assert in_run(handmade.out) == in_genai(handmade.out) == in_transformers(handmade.folder)
+
+
+def test_transformers_js_keeps_the_template_and_genai_gets_the_rewritten_one(handmade):
+    save(handmade, byte_level(), chat_template=LINES)
+    want = in_transformers(handmade.folder)
+    handmade.json("config.json", model_type="llama")
+    attnc.compile(handmade.spec, handmade.out, layout="transformers.js")
+    config = json.loads((handmade.out / "tokenizer_config.json").read_bytes())
+    assert (config["chat_template"], config["padding_side"]) == (LINES, "left")
+    assert in_genai(handmade.out) == want
 
 
 def test_merges_that_hold_a_carriage_return(handmade):
@@ -195,6 +205,24 @@ def test_what_genai_cannot_follow_is_a_warning(handmade, snapshot):
     save(handmade, tokenizer, chat_template="{{ '{}'.format(messages[0].content) }}")
     snapshot("\n".join(map(str, attnc.compile(handmade.spec, handmade.out).warnings)))
     assert in_run(handmade.out) == in_transformers(handmade.folder)
+
+
+def test_genai_starts_a_piece_at_a_slash_after_a_line_end(handmade):
+    """Only genai can mend this. When it has, the warning can go."""
+    tokenizer = byte_level()
+    stored = json.loads(tokenizer.to_str())["model"]
+    merges = [*map(tuple, stored["merges"]), ("Ċ", "/")]
+    tokenizer.model = models.BPE(stored["vocab"] | {"Ċ/": 500}, merges)
+    pattern = Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s+(?!\S)|\s+")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    steps = [pre_tokenizers.Split(pattern, "isolated"), as_bytes]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    save(handmade, tokenizer)
+    [told] = compiled(handmade)
+    assert "`/` joins" in told
+    turns = [[{"role": "user", "content": ";\n/"}]]
+    assert 500 in in_run(handmade.out, turns)[0]
+    assert 500 not in in_genai(handmade.out, turns)[0]
 
 
 def test_compiling_into_the_checkpoint_keeps_its_files(handmade):

@@ -101,7 +101,7 @@ def _configs(folder: Folder, sources: Sources, copies: Mapping[str, bytes]) -> d
     copied = {name: privacy.public_config(name, c) for name, c in tokenizer.files.items()}
     files = {name: content for name, content in copied.items() if name not in lent}
     if sources.layout["name"] == transformers_js.NAME:
-        files |= transformers_js.files(plan, {**copies, **copied}, tokenizer.tokens)
+        files |= transformers_js.files(plan, {**copies, **copied}, tokenizer)
     return files | {name: as_json(content) for name, content in genai.items()}
 
 

@@ -10,13 +10,15 @@ from typing import Any
 
 from attnc import manifest, targets
 from attnc.backends.registry import BACKENDS, HOST
-from attnc.checkpoints.tokenizer import CONFIGS
+from attnc.checkpoints.tokenizer import CONFIGS, Tokenizer
 from attnc.diagnostics import AttncError, Span, error
 from attnc.ir.model import Spec
 from attnc.lowering.layouts import BrowserLayout
 from attnc.lowering.plan import Plan
 from attnc.options import Options, spelling
 from attnc.output.publishing import as_json
+from attnc.prompts.reading import CONFIG, TEMPLATE
+from attnc.prompts.stock import GENAI_ONLY
 
 NAME = "transformers.js"
 LAYOUT = BrowserLayout(NAME)
@@ -61,7 +63,7 @@ def layout(plan: Plan) -> manifest.Layout:
     return {"name": NAME, "graph": graph, "data": f"{graph}_data"}
 
 
-def files(plan: Plan, copied: Mapping[str, bytes], tokens: manifest.Tokens) -> dict[str, bytes]:
+def files(plan: Plan, copied: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
     """The configs that it reads, from the checkpoint's configs and tokenizer files."""
     generation, config = (json.loads(copied.get(name, b"{}")) for name in CONFIGS)
     if isinstance(text := config.pop("text_config", None), dict):  # only that part was compiled
@@ -72,19 +74,21 @@ def files(plan: Plan, copied: Mapping[str, bytes], tokens: manifest.Tokens) -> d
     for key in ("num_hidden_layers", *config.keys() & {"n_layer"}):  # it counts the caches by these
         config[key] = len(plan.model.layers)
     config[f"{NAME}_config"] = {"dtype": _precision(plan)[0], "use_external_data_format": True}
-    stops = {"eos_token_id": tokens["stop"]} if tokens["stop"] else {}
+    stops = {"eos_token_id": stop} if (stop := tokenizer.tokens["stop"]) else {}
     made = dict(zip(CONFIGS, (generation | stops, config), strict=True))
     if "tokenizer.json" in copied:
-        made["tokenizer_config.json"] = _tokenizer_config(copied)
+        made |= _tokenizer_configs(copied, tokenizer.template)
     return {name: as_json(content) for name, content in made.items()}
 
 
-def _tokenizer_config(copied: Mapping[str, bytes]) -> dict[str, Any]:
-    """It reads no other file for the chat template."""
-    config: dict[str, Any] = json.loads(copied.get("tokenizer_config.json", b"{}"))
-    if "chat_template.jinja" in copied:
-        config["chat_template"] = copied["chat_template.jinja"].decode()
-    return config
+def _tokenizer_configs(copied: Mapping[str, bytes], template: str | None) -> dict[str, Any]:
+    """It reads the chat template in no other file, and cannot render one rewritten for genai."""
+    config, overlay = (json.loads(copied.get(name, b"{}")) for name in (CONFIG, GENAI_ONLY))
+    config["padding_side"] = "left"  # it takes each row's logits from the last column
+    if template is None or TEMPLATE not in copied:
+        return {CONFIG: config}
+    rewritten = {"chat_template": copied[TEMPLATE].decode()}
+    return {CONFIG: config | {"chat_template": template}, GENAI_ONLY: overlay | rewritten}
 
 
 def _precision(plan: Plan) -> tuple[str, str]:

@@ -26,6 +26,9 @@ from attnc.prompts.reading import (
 GENAI_ONLY = "tokenizer_module.json"  # genai lays it over the config
 _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# genai reads this part of a pattern without its slash, and has no other way to say it.
+_SLASH = r"[\r\n/]*"
+_ESCAPES = str.maketrans({"\r": r"\r", "\n": r"\n"})
 _UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 _USE_TOKENIZERS = "encode prompts with the `tokenizers` library, as `attnc run` does"
 
@@ -191,6 +194,8 @@ def _ignored_steps(pipeline: Pipeline, template: str) -> Iterator[Diagnostic]:
             ignored.append(f"its {step.get('type')} pre-tokenizer")
         elif step.get("type") == "ByteLevel" and step.get("add_prefix_space"):
             ignored.append("the space that it puts before a text")
+        elif _SLASH in str(step.get("pattern", {}).get("Regex")).translate(_ESCAPES):
+            ignored.append("that `/` joins the punctuation and the line end before it")
     for text, token in pipeline.added.items():
         if token.get("lstrip") and text in template:
             ignored.append(f"that `{text}` drops the white space before it")
