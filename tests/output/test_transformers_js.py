@@ -166,7 +166,7 @@ def test_the_configs_hold_what_it_reads_nowhere_else(handmade):
     )
     assert config["model_type"] in FACTS["decoders"] and config["num_hidden_layers"] == 2
     assert generation["eos_token_id"] == [2, 1, 5]
-    assert tokenizer["chat_template"] == written["chat_template.jinja"].decode()
+    assert tokenizer["chat_template"] == "{{ messages[0].content }}"
 
 
 def test_refusals(handmade, snapshot):

@@ -109,7 +109,7 @@ class _Recorder:
         if "stopped" in old:
             moved = b("Add", moved, b.cast(b("Equal", old["stopped"], old["length"]), "i64"))
         doubted = b.cast(b("ReduceMax", b("Mul", moved, held)), "bool")
-        cases = (doubted, "moved", checks), (None, "follows", lambda: [b.const([0])])
+        cases = (doubted, "moved", checks), (None, "follows", lambda: [b("Identity", [0])])
         (zero,) = first_case(b, cases) if step.plan.length.branches else checks()
         length = b("Add", b("Add", step.start, step.real), zero)
         reached = b("Mul", furthest, b("Min", step.start, 1))

@@ -380,7 +380,10 @@ class Step(Shared):
 
         if self.phase or not plan.length.branches:
             return check()
-        cases = (self.holds(SINGLE), "decode", lambda: [b.const([0])]), (None, "prefill", check)
+        cases = (
+            (self.holds(SINGLE), "decode", lambda: [b("Identity", [0])]),
+            (None, "prefill", check),
+        )
         return [*first_case(b, cases)]
 
     def _check_size(self) -> list[Value]:

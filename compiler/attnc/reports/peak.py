@@ -59,14 +59,18 @@ def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, T
     }
     shapes = {
         s.name: (1, s.shape[0], past, s.shape[2]) if s.update == "append" else (1, *s.shape)
-        for s in plan.states
+        for s in (*plan.states, *plan.length.states)
     }
+    # With zeros in its own states, the graph takes the branch of a step that follows the last.
+    blank = {s.name: np.zeros(shapes[s.name]) for s in plan.length.states}
     tensors = {}
     for value in decoder.inputs:
         assert value.element and value.shape
         shape = shapes.get(value.name, (1, length, *(n for n in value.shape if isinstance(n, int))))
         given = known.get(value.name)
         tensors[value] = Tensor(shape, value.element) if given is None else Tensor.of(given)
+        if value.name in blank:
+            tensors[value] = Tensor.of(blank[value.name], value.element)
     return tensors
 
 

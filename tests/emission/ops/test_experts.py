@@ -119,8 +119,9 @@ def test_a_token_costs_only_its_active_experts(tmp_path, options):
     settings = ort.SessionOptions()
     settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")
     session = ort.InferenceSession(folder / "model.onnx", settings)
-    cache = np.zeros((1, 4, 8, 8), np.float16 if options else np.float32)
-    feeds = {given.name: cache for given in session.get_inputs()}
+    dtype = np.float16 if options else np.float32
+    caches = session.get_inputs()[2:]
+    feeds = {each.name: np.zeros((1, each.shape[1], 8, each.shape[3]), dtype) for each in caches}
     session.run(None, feeds | {"input_ids": [[5]], "attention_mask": [[1]]})
     events = json.loads(Path(session.end_profiling()).read_text())
     nodes = [event for event in events if event["cat"] == "Node"]
