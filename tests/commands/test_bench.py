@@ -67,7 +67,9 @@ def test_models_take_turns_on_the_same_tokens(monkeypatch, tmp_path):
     assert tokens_of["gqa"] == tokens_of["maskless"]
     prefills = [name for name, rows in steps if len(rows[0]) == 20]
     assert prefills[-4:] == ["gqa", "maskless", "maskless", "gqa"]
-    assert {m.cache for m in result.measurements} == {2 * 2 * 2 * 32 * 16 * 4}
+    assert {m.cache for m in result.measurements} == {
+        2 * (2 * 2 * 16 + 1) * 32 * 4
+    }  # 1: the length
 
 
 @pytest.mark.parametrize("memory", ["prompt", "turn", "image"])

@@ -72,7 +72,7 @@ def test_a_genai_feature_starts_at_the_release_that_its_row_names(capability):
 def test_a_genai_row_starts_at_the_release_it_names(capability, tmp_path):
     name, changes, no_ring = _NEEDING[capability]
     model = make(name, tmp_path / name, **changes) if changes else tiny(name)
-    without = ["ring"] if no_ring else []
+    without = ["length_check", *["ring"] * no_ring]  # each would ask for a later release
     folder = attnc.compile(model.spec, tmp_path / "out", capacity=64, without=without).folder
     first = str(table.CAPABILITIES[capability].rows[0].since)
     assert manifest.read(folder)["requires"]["genai"] == first
