@@ -106,7 +106,7 @@ def test_ort_does_not_make_the_rows_at_load(early, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        ("qwen3", {"quant": "int4"}, "a step of 288 tokens"),
+        ("qwen3", {"quant": "int4"}, "a step of 448 tokens"),
         ("qwen3", {"quant": "int4", "capacity": 256}, "no prompt has"),
         ("qwen3-moe", {"quant": "int4"}, "an expert sees too few"),
         ("qwen3", {"quant": "int8"}, None),

@@ -21,7 +21,7 @@ from attnc.planning.request import Request
 LONG_PROMPTS = "long_prompts"
 _CAPABILITY = "integer_product"
 # The tokens in all of a step's rows from which the faster product repays making its weights.
-SHORTEST = 288
+SHORTEST = 448
 # ORT packs the other matrices once for each program. This share of all weights may be such.
 _MOST_PACKED_TWICE = 0.05
 
@@ -32,25 +32,28 @@ def plan_long_prompts(
     storage, tail = lowered.storage, _tail(lowered)
     body = [t for t in lowered.model.decoder.tensors if t not in tail]
     matrices = {t: storage.products[t].matrix for t in body if t in storage.products}
-    converted = {t for t, m in matrices.items() if isinstance(m, Quantised) and m.row_scales}
+    converted = {t: m for t, m in matrices.items() if isinstance(m, Quantised) and m.row_scales}
     if not converted:
         return lowered, phases
+    # MatMulNBits is faster on long blocks, so there is less to gain from each token.
+    shortest = SHORTEST * (3 if all(m.block >= 128 for m in converted.values()) else 1)
     others = (t for t in body if isinstance(t.op, p.Linear | HeadLinear) and t not in converted)
     twice = sum(math.prod(weight.shape) for t in others for weight in t.op.weights)
     total = sum(math.prod(weight.shape) for weight in lowered.model.weights)
     decision = decide(
         request,
         LONG_PROMPTS,
-        f"a step of {SHORTEST} tokens or more makes int8 rows for the faster integer product",
+        f"a step of {SHORTEST} tokens or more (with blocks of 128, {3 * SHORTEST}) makes int8 rows "
+        "for the faster integer product",
         request.no_branches,
         *lacks(request, _CAPABILITY),
         (browser, "it has not been measured in a browser"),
-        (request.capacity < SHORTEST, f"no prompt has {SHORTEST} tokens"),
+        (request.capacity < shortest, f"no prompt has {shortest} tokens"),
         (bool(storage.experts), "an expert sees too few tokens, and would be packed twice"),
         (twice > _MOST_PACKED_TWICE * total, "ORT would pack the matrices in floats twice"),
     )
     if decision.on:
-        long = Program("long", "prefill", When(tokens_above=SHORTEST - 1), integer=True)
+        long = Program("long", "prefill", When(tokens_above=shortest - 1), integer=True)
         phases = replace(phases, programs=(long, Program("short")), tail=tail)
         lowered = replace(lowered, relies_on=(*lowered.relies_on, _CAPABILITY))
     return replace(lowered, decisions=(*lowered.decisions, decision)), phases

@@ -10,7 +10,7 @@ from tests.bench.peer import made_once
 # The most prose-like pages of the language reference that ships with Python. `calibrate` has its
 # own text.
 PAGES = ("objects", "execmodel", "customization", "types")
-PROMPT, DECODED = 448, 64  # of each page: one long step, and then a token at a time
+PROMPT, DECODED = 448, 64  # of each page: a step on the integer product, then single tokens
 
 
 def reference(checkpoint, folder):

@@ -8,7 +8,8 @@ from attnc.checkpoints.integer_rows import integer_rows, row_scales
 from attnc.checkpoints.quantise import quantise
 from attnc.emission.graph import Builder
 from attnc.emission.onnx_model import to_bytes
-from attnc.emission.ops.integer_product import integer_product, integer_weights
+from attnc.emission.ops import integer_product as emitter
+from attnc.emission.ops.integer_product import converted_product, integer_product
 from attnc.frontend.load import load
 from attnc.lowering.storage import Blob, Quantised
 from attnc.resources import SPECS
@@ -32,9 +33,10 @@ def operands(columns):
 
 def ran(target, x, build):
     b = Builder("product")
-    result, weights = build(b, b.input("x", "f32", ("tokens", x.shape[1])))
-    b.output(result, "result", "f32", ("tokens", ROWS))
-    b.output(b("Identity", weights), "weights", "int8", (None, ROWS))
+    b.output(build(b, b.input("x", "f32", ("tokens", x.shape[1]))), "result", "f32", (None, ROWS))
+    for node in b.graph.nodes[:]:
+        if node.op == "MatMulIntegerToFloat":
+            b.output(b("Reshape", node.inputs[1], [-1]), "weights", "int8", (None,))
     return onnxruntime.InferenceSession(to_bytes(b.finish(), target, {})).run(None, {"x": x})
 
 
@@ -50,10 +52,8 @@ def test_stored_rows(target, columns):
     codes, scales = integer_rows(weights, 64)
 
     def build(b, given):
-        stored = b.const(codes.T.tolist(), "int8")
-        return integer_product(
-            b, given, columns, 64, stored, b.const(scales.tolist(), "f32")
-        ), stored
+        stored = b.const(codes.T.tolist(), "int8"), b.const(scales.tolist(), "f32")
+        return integer_product(b, given, columns, 64, *stored)
 
     assert_close(ran(target, x, build)[0], x, weights)
     assert np.abs(codes).max() == 63
@@ -62,7 +62,10 @@ def test_stored_rows(target, columns):
 @pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(("columns", "block"), [(96, 32), (48, 16), (256, 128), (140, 128)])
-def test_rows_made_from_blocks(target, columns, block, bits, symmetric):
+@pytest.mark.parametrize("slab", [8, 256])
+def test_rows_made_from_blocks(target, monkeypatch, slab, columns, block, bits, symmetric):
+    monkeypatch.setattr(emitter, "_WIDE", 0)
+    monkeypatch.setattr(emitter, "_SLAB", slab)
     x, weights = operands(columns)
     packed = quantise(weights, bits, block, np.dtype("f2"), None, symmetric=symmetric)
     blocks = packed.scales.shape[1]
@@ -71,16 +74,16 @@ def test_rows_made_from_blocks(target, columns, block, bits, symmetric):
         Blob("scales", "f16", (ROWS, blocks)),
         None if symmetric else Blob("zeros", "u8", packed.zeros.shape),
     )
-    matrix = Quantised(*blobs, (), columns, bits, block, None, None)
-    sizes = row_scales(packed, bits, matrix.run)
+    matrix = Quantised(
+        *blobs, (), columns, bits, block, None, None, row_scales=Blob("sizes", "f32", (ROWS,))
+    )
+    arrays = packed._asdict() | {"sizes": row_scales(packed, bits, matrix.run)}
 
     def build(b, given):
         def stored(blob):
-            return b.const(getattr(packed, blob.name).reshape(blob.shape).tolist(), blob.element)
+            return b.const(arrays[blob.name].reshape(blob.shape).tolist(), blob.element)
 
-        scales = b.const(sizes.tolist(), "f32")
-        made = integer_weights(b, matrix, given, scales, stored)
-        return integer_product(b, given, columns, matrix.run, made, scales), made
+        return converted_product(b, given, matrix, stored)
 
     def numbers(array):
         parted = np.stack([array & 15, array >> 4], -1) if bits == 4 else array
@@ -93,4 +96,5 @@ def test_rows_made_from_blocks(target, columns, block, bits, symmetric):
     found, made = ran(target, x, build)
     assert_close(found, x, rounded)
     # Beyond 63, a processor without VNNI would saturate. Short of it, precision would be lost.
-    assert set(np.delete(np.abs(made).max(0), 3)) == {63}
+    peaks = np.abs(made).reshape(max(ROWS // slab, 1), -1, min(slab, ROWS)).max(1)
+    assert set(np.delete(peaks, 3)) == {63}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from attnc.emission import names
 from attnc.emission.graph import Builder, Element, Value
-from attnc.emission.ops.integer_product import integer_product, integer_weights
+from attnc.emission.ops.integer_product import converted_product, integer_product
 from attnc.emission.ops.unpacking import unpacked_rows
 from attnc.ir.program import Tensor, Weight
 from attnc.lowering.quantisation import SHORTLIST, matrix_of
@@ -170,20 +170,15 @@ class Weights:
             # MatMulNBits takes each column's group too, but then unpacks the matrix in every step.
             x = b("Gather", x, self._stored(matrix.order), axis=1) if matrix.order else x
             if self._integer and matrix.row_scales:
-                result = self._converted_product(matrix, matrix.row_scales, x)
+                result = converted_product(b, x, matrix, self._view)
             else:
                 result = self._block_product(matrix, x, inner)
         result = result if inner == element else b.cast(result, element)
         return b("Add", result, shift) if shift else result
 
-    def _converted_product(self, matrix: Quantised, row_scales: Blob, x: Value) -> Value:
-        def view(blob: Blob) -> Value:
-            """Its own, so that ORT can drop the blobs that it has packed for MatMulNBits."""
-            return self._stored(replace(blob, name=f"{blob.name}{VIEW}runs"))
-
-        b, sizes = self._b, self._stored(row_scales)
-        weights = integer_weights(b, matrix, x, sizes, view)
-        return integer_product(b, x, matrix.columns, matrix.run, weights, sizes)
+    def _view(self, blob: Blob) -> Value:
+        """A name of its own, so that ORT can drop the blobs that it has packed for MatMulNBits."""
+        return self._stored(replace(blob, name=f"{blob.name}{VIEW}rank{len(blob.shape)}"))
 
     def _block_product(self, matrix: Quantised, x: Value, inner: Element) -> Value:
         # The CPU kernel gives garbage if its codes are constant and its scales are not. Scales are
