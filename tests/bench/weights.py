@@ -17,6 +17,7 @@ from tests.bench.models import checkpoint, write_random_weights
 from tests.bench.peer import CACHE, builder_command
 
 SMOLLM2 = SPECS / "smollm2.kv"
+ONE_TOKEN = ("Hello", "--max-tokens", "1")
 
 
 def fresh(command, out):
@@ -42,6 +43,7 @@ def against_the_builder(scratch, repeats):
         "genai model builder": lambda: fresh(builder_command(source, out), out),
         "attnc compile": lambda: fresh(ours, out),
         "again, up to date": lambda: measured(ours),
+        "attnc run, to the first token": lambda: measured([*ATTNC, "run", out, *ONE_TOKEN]),
         "again, another form": lambda: measured([*ours, "--form", "maskless"]),
         "attnc explain": lambda: measured([*ATTNC, "explain", SMOLLM2]),
     }

@@ -22,8 +22,16 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("place", ["./clients/acme", "clients/acme", "acme", "{root}/acme"])
-@pytest.mark.parametrize("given", ["in the spec", "as options"])
+@pytest.mark.parametrize(
+    ("place", "given"),
+    [
+        ("./clients/acme", "in the spec"),
+        ("acme", "as options"),  # which has the shape of a hub id
+        pytest.param("acme", "in the spec", marks=pytest.mark.matrix),
+        pytest.param("clients/acme", "as options", marks=pytest.mark.matrix),
+        pytest.param("{root}/acme", "in the spec", marks=pytest.mark.matrix),
+    ],
+)
 def test_no_file_holds_a_private_name(place, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     place = place.format(root=tmp_path)

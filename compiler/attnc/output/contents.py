@@ -73,7 +73,7 @@ def write(folder: Folder, sources: Sources) -> tuple[tuple[str, ...], list[str],
     described["files"] = sorted({*needed, *files})
     saved = [*losses.save_edits(folder, files)]
     written = folder.update({**files, manifest.FILE: manifest_file(described)}, data)
-    if data:
+    if data and sources.options is not None:
         remember_digest(folder.path / data.name, described["data_sha256"])
     return written, kept, saved
 
