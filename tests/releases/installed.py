@@ -83,7 +83,11 @@ def environment_of_no_gpu():
     """Variables under which any command gets the newest CUDA wheel, over a stand-in for an A100."""
     wheels, libraries = _stand_in(NEWEST)
     paths = filter(None, [*map(str, wheels), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths), "LD_LIBRARY_PATH": str(libraries[0].parent)}
+    return {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "LD_LIBRARY_PATH": str(libraries[0].parent),
+        "TRACE_READS_ZERO": "1",
+    }
 
 
 @functools.cache

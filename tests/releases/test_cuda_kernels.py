@@ -56,7 +56,7 @@ def test_later_requests_take_no_more_memory_than_the_first(without, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_a_hybrid_token_has_few_launches_and_its_longest_prompt_runs(dtype, tmp_path):
-    folder = ready("qwen3.5", tmp_path, layers=4, contrib=True, dtype=dtype)
+    folder = ready("qwen3.5", tmp_path, layers=4, text_only=True, dtype=dtype)
     token, prompt, batch = trace(folder, Step(4000, 1), Step(0, 70000), Step(0, 5, batch=3))
     assert not any(traced.error or traced.on_cpu for traced in (token, prompt, batch))
     assert token.launches <= 700 // 6

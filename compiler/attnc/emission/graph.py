@@ -145,13 +145,17 @@ class Builder:
         name: str = "",
         domain: str = "",
         skip: Sequence[int] = (),
+        least_inputs: int = 0,
         **attributes: Any,
     ) -> list[Value]:
-        """Add a node with `count` outputs, less the optional ones at the indices in `skip`."""
+        """Add a node with `count` outputs, less the optional ones at the indices in `skip`.
+
+        Absent inputs at the end are left off, down to `least_inputs`.
+        """
         path = self._unique(f"{self._path}/{name or op}")
         outputs = tuple(None if i in skip else Value(f"{path}:{i}") for i in range(count))
         values = [self.const(x) if isinstance(x, int | list) else x for x in inputs]
-        while values and values[-1] is None:
+        while len(values) > least_inputs and values[-1] is None:
             values.pop()
         given = {key: value for key, value in attributes.items() if value is not None}
         self._current.nodes.append(Node(path, op, domain, tuple(values), outputs, given))

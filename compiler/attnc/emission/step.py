@@ -290,7 +290,8 @@ class Step(Shared):
         b = self.b
 
         def one_token() -> list[Value]:
-            return [*self._one_token(), counting(b, 0, self.here("decode").batch())]
+            step = self.here("decode")
+            return [*step._one_token(), counting(b, 0, step.batch())]
 
         def several() -> list[Value]:
             step = self.here("prefill")

@@ -89,7 +89,7 @@ def _run(session, folder, step, loaded, capture, index):
 
 def _bind_states(session, binding, folder, step, room):
     """Gives their bytes. A state with a length is a cache, and one without is replaced."""
-    shared, total = folder.fixed_buffers and not folder.manifest, 0
+    shared, total = not folder.manifest and folder.config.get("search") and folder.fixed_buffers, 0
     for given in session.get_inputs():
         if not given.name.startswith("past"):
             continue

@@ -64,6 +64,9 @@ def rotated(
         "RotaryEmbedding",
         x,
         *angles,
+        None,
+        # Before a GroupQueryAttention, an optimiser of ORT 1.28 aborts without a fourth input.
+        least_inputs=4,
         num_heads=heads,
         interleaved=1 if rope.interleaved else None,
         rotary_embedding_dim=turned if turned < head_dim else None,
