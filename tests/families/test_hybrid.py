@@ -1,5 +1,7 @@
 """Hybrid and latent families against transformers. tests/families/test_matrix.py runs them all."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -60,9 +62,10 @@ def test_a_config_of_defaults_names_the_tensors_that_transformers_builds(model_t
 )
 def test_a_ready_spec_is_what_init_writes(name, spec, count, tmp_path):
     folder = anatomy.checkpoint(tmp_path / "checkpoint", SMALLEST_HYBRIDS[name])
-    ready, written = load(SPECS / spec, {}).model, anatomy.model_from_init(folder, tmp_path / spec)
+    ready = load(SPECS / spec, {"text_only": True}).model
+    written = anatomy.model_from_init(folder, tmp_path / spec)
     assert ready.weights == written.weights
-    assert [g.rope for g in ready.groups] == [g.rope for g in written.groups]
+    assert [replace(g.rope, axes=()) for g in ready.groups] == [g.rope for g in written.groups]
     assert sum(np.prod(weight.shape) for weight in ready.weights) == count
     assert count == sum(p.numel() for p in anatomy.weightless(folder).parameters())
 

@@ -67,6 +67,8 @@ class TestTraced:
     @pytest.mark.parametrize("spec", ["qwen3.5.kv", "lfm2.kv"])
     def test_a_decode_step_is_captured(self, spec, tmp_path):
         text = (SPECS / spec).read_text() + "cache { needs = [graph_capture] }\n"
-        built = attnc.compile(write(tmp_path, text), tmp_path / "m", target="cuda", no_weights=True)
+        built = attnc.compile(
+            write(tmp_path, text), tmp_path / "m", target="cuda", no_weights=True, text_only=True
+        )
         [traced] = trace(built.folder, Step(100, 1), capture=True)
         assert not traced.error and not traced.waits, str(traced)

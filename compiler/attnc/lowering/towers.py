@@ -64,7 +64,9 @@ def _attention(request: Request, group: Group) -> TowerAttention:
 
 
 def against_capture(model: Model) -> str | None:
-    return "genai allocates positions with three axes anew on every step" if model.spatial else None
+    if not model.spatial:
+        return None
+    return "genai allocates three axes of positions anew on every step, unless it is `--text-only`"
 
 
 def tower_limits(request: Request) -> Iterator[str]:
