@@ -44,6 +44,7 @@ def other_steps(folders, ids, threads, rounds):
 
 
 def _loaded(folders, threads, room):
+    room = max(room, 1024)  # the builder's folders need at least their window
     return {
         k: GenaiSession(folder, threads=threads, max_length=room) for k, folder in folders.items()
     }
