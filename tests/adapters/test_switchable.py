@@ -6,7 +6,7 @@ import pytest
 
 import attnc
 from tests.support.adapters import tuned
-from tests.support.built import command
+from tests.support.built import change_json, command
 from tests.support.tiny import tiny
 
 IDS = list(range(20, 35))
@@ -132,3 +132,11 @@ def test_graph_capture_is_refused_as_it_would_replay_the_base_model(tmp_path):
     options = {"provider": "cuda", "dtype": "f16", "ort": "1.32", "needs": ["graph_capture"]}
     with pytest.raises(attnc.AttncError, match="miss an adapter"):
         attnc.compile(tiny("llama").spec, tmp_path / "out", switchable_adapters=adapters, **options)
+
+
+def test_compiling_again_follows_a_change_to_an_adapters_config_alone(tmp_path):
+    own = {"sql": tuned("llama", tmp_path / "sql")}
+    compiled("llama", tmp_path, own)
+    change_json(own["sql"].folder / "adapter_config.json", lambda c: c.update(lora_alpha=0))
+    driver = attnc.Driver(compiled("llama", tmp_path, own).folder, adapter="sql")
+    np.testing.assert_allclose(driver.step([IDS])[0], tiny("llama").logits(IDS)[-1], atol=1e-4)

@@ -67,3 +67,18 @@ def test_the_cpu_refuses_the_folder_and_verify_checks_its_8_bit_twin(tmp_path):
     folder = compiled(tmp_path, mixture.Mixture(**SIZES).tensors("mxfp4", **LAYOUT), dtype="f16")
     assert "cannot load" in refusal(attnc.Driver, folder, provider="cpu")
     assert attnc.verify(tmp_path / "spec.kv", reference="numpy", **CUDA | {"dtype": "f16"}).passed
+
+
+def test_they_stay_in_four_bits_beside_a_matrix_that_is_rounded_to_four(tmp_path):
+    tensors = mixture.Mixture(**SIZES).tensors("mxfp4", **LAYOUT)
+    mixture.save(tmp_path, tensors | {"before.weight": tensors["table"]})
+    spec = mixture.spec(tmp_path, ARGUMENTS, **SIZES)
+    linear = f'  let part = slice(linear(y, "before", {SIZES["hidden"]}), 0, 32)'
+    spec.write_text(spec.read_text().replace("  let part = slice(y, 0, 32)", linear))
+    options = CUDA | {"quant": "int4_small"}
+    folder = attnc.compile(spec, tmp_path / "out", **options).folder
+    nodes = nodes_of(onnx.load(folder / "model.onnx").graph)
+    bits = {a.name: a.i for node in nodes for a in node.attribute if "bits" in a.name}
+    assert bits == {"bits": 4, "expert_weight_bits": 4}
+    promised = attnc.explain(spec, **options).data["weight_bytes"]
+    assert (folder / "model.onnx.data").stat().st_size == promised

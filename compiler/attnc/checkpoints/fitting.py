@@ -12,7 +12,7 @@ from attnc.diagnostics import error, warning
 from attnc.lowering.int8_cache import scales_file, with_scales
 from attnc.lowering.mlps import mlps
 from attnc.lowering.plan import Plan
-from attnc.lowering.storage import Findings, plan_storage
+from attnc.lowering.storage import Findings, refitted
 
 # The mean KL beyond which an int8 cache is refused: half of what `verify` allows, since it is
 # measured on the very text that made the scales.
@@ -47,9 +47,7 @@ def fitted(plan: Plan, checkpoint: Path) -> Plan:
         outliers(open_weights(checkpoint, model), parts),
         scales.mean_squares(path, found, model) if found else {},
     )
-    old = plan.storage
-    storage = plan_storage(model, old.target, fuse=old.fused, findings=findings)
-    return replace(plan, storage=replace(storage, plain_lookups=old.plain_lookups))
+    return replace(plan, storage=refitted(plan.storage, model, findings))
 
 
 def require_faithful_cache(plan: Plan, found: scales.Calibration) -> None:

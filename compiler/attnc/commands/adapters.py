@@ -67,6 +67,11 @@ def adapter_files(plan: Plan, checkpoint: Path) -> dict[str, bytes]:
     }
 
 
+def adapter_configs(model: Model) -> list[str]:
+    """Digests of the switchable adapters' configs, whose scales go into their files."""
+    return [file_digest(own / peft.CONFIG) for own in adapters_in(model).switchable.values()]
+
+
 def adapter_notes(model: Model) -> list[str]:
     if model.adapter:
         vocab = model.stated.vocab if model.stated else model.vocab

@@ -24,6 +24,7 @@ from attnc.checkpoints.tensors import Tensors, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from attnc.commands.adapters import (
     adapted_plan,
+    adapter_configs,
     adapter_files,
     adapter_keys,
     adapter_notes,
@@ -173,7 +174,8 @@ def compile_plan(
                 notes = (*tensors.notes, *requantised, *adapter_notes(model))
                 keys = adapter_keys(model)
                 if options is not None:
-                    receipt = Receipt(out, plan, small, options, places, weights, keys)
+                    settings = options, places, weights, keys, adapter_configs(model)
+                    receipt = Receipt(out, plan, small, *settings)
             else:
                 data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
                 keys = manifest.AdapterKeys()

@@ -271,6 +271,14 @@ def plan_storage(
     )
 
 
+def refitted(storage: Storage, model: Model, findings: Findings) -> Storage:
+    """Findings bear on products and tables alone. The rest stays as the rules have left it."""
+    new = plan_storage(model, storage.target, fuse=storage.fused, findings=findings)
+    stacks = {m.blobs[0].name: m for e in storage.experts.values() for m in (e.up, e.down)}
+    items = tuple(stacks.get(item.blobs[0].name, item) for item in new.items)
+    return replace(storage, items=items, products=new.products, tables=new.tables)
+
+
 class _Layout:
     """Collects what is stored, each item under a name of its own."""
 
