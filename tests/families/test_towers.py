@@ -13,12 +13,15 @@ from safetensors.numpy import load_file, save_file
 import attnc
 from attnc import manifest
 from attnc.commands.plan import plan
+from attnc.lowering.long_prompts import SHORTEST
 from attnc.runtime import images
 from attnc.runtime.genai_session import GenaiSession
 from tests.support import tiny_tokenizer as ids
 from tests.support.built import command, copy
 from tests.support.kv import refusal
 from tests.support.parity import errors
+from tests.support.quantised import Gptq, quantised
+from tests.support.tiny import Tiny
 from tests.support.towers import TOWERS, features, picture, reference, seeing
 
 USUAL = ("gemma4-e", "gemma3", "qwen3_vl", "qwen3_5")
@@ -212,6 +215,46 @@ def test_a_quantised_build_has_a_tower_of_8_bits(quant):
         media = media or images.made_up(entry, [6], np.random.default_rng(0))
         features += onnxruntime.InferenceSession(folder / "vision.onnx").run(None, media)
     assert 1e-3 < np.linalg.norm(features[1] - features[0]) / np.linalg.norm(features[0]) < 0.06
+
+
+def two_turns(name, folder, logits):
+    """The relative errors after a long image and a second one, and the effect of other pixels."""
+    entry, random = manifest.read(folder)["contract"]["media"], np.random.default_rng(0)
+    first = images.made_up(entry, [210], random)
+    second = first | {images.PIXELS: -first[images.PIXELS]}
+    image = images.placeholders(entry, *images.split(first, entry))
+    turns = [[*seeing(name).tokens(SHORTEST - len(image) + 8), *image, 22], [20, *image, 21]]
+    driver = attnc.Driver(folder, threads=1)
+    got = [driver.step([turns[0]], first)[0], driver.step([turns[1]], second)[0]]
+
+    def wanted(*each):
+        media = {key: np.concatenate([one[key] for one in each]) for key in first}
+        return logits([*turns[0], *turns[1]], media)[[len(turns[0]) - 1, -1]]
+
+    want = wanted(first, second)
+    gaps = (np.linalg.norm(x - want, axis=1) for x in (got, wanted(second, first)))
+    return [gap / np.linalg.norm(want, axis=1) for gap in gaps]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", pytest.param("gemma4-e", marks=pytest.mark.matrix)])
+def test_images_reach_the_long_program_of_a_packed_checkpoint(name, tmp_path):
+    matrices = r"\.(layers|blocks)\.\d+\..*(proj(ection)?|gate|qkv|fc\d)(\.linear)?\.weight$"
+    writer = Gptq(group=16, symmetric=False, act_order=True)
+    packed, twin = quantised(Tiny(seeing(name).folder, 0, 0), tmp_path, writer, matrices)
+    built = attnc.compile(seeing(name).spec, tmp_path / "out", weights=packed.folder, capacity=1024)
+    assert built._plan.uses("long_prompts")
+    error, effect = two_turns(name, built.folder, reference(twin))
+    assert (10 * error < effect).all(), (error, effect)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", USUAL)
+def test_images_fit_an_int8_cache_that_was_calibrated_on_text(name, tmp_path):
+    options = {"scales": tmp_path / "scales.json", "capacity": 1024}
+    attnc.calibrate(seeing(name).spec, text=[seeing(name).tokens(300, 5)], **options)
+    built = attnc.compile(seeing(name).spec, tmp_path / "out", cache_dtype="int8", **options)
+    error, effect = two_turns(name, built.folder, expected(name))
+    assert (40 * error < effect).all(), (error, effect)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
