@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import runpy
 import shutil
 import threading
 import time
@@ -15,9 +16,14 @@ from huggingface_hub import constants
 import attnc
 from attnc import AttncError
 from attnc.checkpoints.locate import locate, pinned_revision
+from attnc.checkpoints.places import hub_cache
 from attnc.ir.model import Checkpoint
 from tests.support.adapters import tuned
+from tests.support.built import change_json, copy
 from tests.support.handmade import contents
+from tests.support.kv import refusal
+from tests.support.quantised import Gptq, quantised
+from tests.support.tiny import tiny
 
 COMMIT = "c0" * 20
 
@@ -73,6 +79,7 @@ def hub(handmade, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_HUB_CACHE", settings["HF_HUB_CACHE"])
     handmade.json("config.json")
     server.checkpoint = Checkpoint("owner/model", None, handmade.root, None)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -220,3 +227,34 @@ def test_an_adapter_on_the_hub_is_pinned_merged_and_found_again(hub, tmp_path):
     folder = attnc.compile(spec, tmp_path / "merged", capacity=64).folder
     shutil.rmtree(constants.HF_HUB_CACHE)
     assert attnc.verify(folder).passed
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "fp8"])
+def test_init_sees_that_a_quantisation_config_is_left_over(hub, tmp_path, method):
+    hub.folder = copy(tiny("llama").folder, tmp_path, "floats")
+    left = {"quantization_config": {"quant_method": method}}
+    change_json(hub.folder / "config.json", lambda config: config.update(left))
+    assert "quant =" not in attnc.init("owner/model", tmp_path / "floats.kv").read_text()
+    assert not [*hub_cache().rglob("*.safetensors")]
+
+
+def test_a_quantised_model_is_locked_only_once_its_weights_were_read(hub, tmp_path):
+    hub.folder = quantised(tiny("llama"), tmp_path, Gptq())[0].folder
+    spec = attnc.init("owner/model", tmp_path / "packed.kv")
+    assert "plan is that of floats" in attnc.explain(spec).warnings[-1].message
+    assert "plan is that of floats" in refusal(attnc.lock, spec)
+    built = attnc.compile(spec, tmp_path / "built").explanation.data
+    hub.requests.clear()
+    attnc.lock(spec)
+    assert attnc.explain(spec).data == built
+    shutil.rmtree(hub_cache())
+    assert attnc.check(spec, locked=True).ok and attnc.explain(spec).data == built
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("variable", ["HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"])
+def test_planning_finds_the_cache_where_the_client_does(variable, monkeypatch, tmp_path):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path))
+    assert str(hub_cache()) == runpy.run_path(constants.__file__)["HF_HUB_CACHE"]

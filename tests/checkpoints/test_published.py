@@ -1,6 +1,7 @@
 """Whole models from quantised checkpoints, against transformers on the decoded floats."""
 
 import functools
+import json
 import shutil
 import tracemalloc
 
@@ -13,6 +14,7 @@ from attnc.checkpoints import stacks, tensors
 from attnc.checkpoints.datafile import write_data
 from attnc.commands.adapters import adapted_plan
 from attnc.emission.ops import weights
+from attnc.locking.record import record
 from attnc.lowering import long_prompts
 from tests.support.adapters import tuned
 from tests.support.built import change_json
@@ -152,9 +154,63 @@ def test_a_long_prompt_takes_the_integer_product(tmp_path, monkeypatch, writer):
     assert error_of(built, twin) < 0.15  # as for any 4-bit build, since its rows become int8
 
 
-def test_explain_follows_a_local_checkpoint(tmp_path):
-    model = pair("llama", "awq")[0]
-    assert attnc.explain(model.spec, capacity=64).data == compiled(model, tmp_path).explanation.data
+@pytest.mark.parametrize(
+    ("name", "writer", "adapter"),
+    [("llama", "act-order", False), wide("llama", "awq", True), wide("mixtral", "gptq", False)],
+)
+def test_plans_follow_the_checkpoint_and_then_its_lock(tmp_path, name, writer, adapter):
+    weights = shutil.copytree(pair(name, writer)[0].folder, tmp_path / "weights")
+    own = tuned(name, tmp_path / "tuned").folder if adapter else weights
+    spec = attnc.init(own, tmp_path / "model.kv", base=weights if adapter else None)
+    built = attnc.compile(spec, tmp_path / "out")
+    locked = attnc.lock(spec).read_text()
+    [target] = json.loads(locked)["targets"].values()
+    assert target["weight_bytes"] == (built.folder / "model.onnx.data").stat().st_size
+    assert (target["quant"], target["graphs"]) == ("int4", record(built._plan)["graphs"])
+    for _ in ("with the weights", "without"):
+        assert attnc.explain(spec).data == built.explanation.data
+        assert attnc.check(spec, locked=True).ok and attnc.lock(spec).read_text() == locked
+        (weights / "model.safetensors").unlink(missing_ok=True)
+    bare = attnc.compile(spec, tmp_path / "bare", no_weights=True)
+    assert bare.explanation.data == built.explanation.data
+
+    lock = spec.with_suffix(".kv.lock")
+    lock.write_text(locked.replace('"bits": 4', '"bits": 5'))
+    assert "that of floats" in attnc.check(spec).warnings[-1].message
+    lock.write_text(locked)
+    shutil.copytree(pair(name, "gptq-8")[0].folder, weights, dirs_exist_ok=True)
+    assert "not quantised as the lock says" in attnc.check(spec, locked=True).cause
+
+
+def stacked(model, folder, fused=True):
+    """By compressed-tensors' own converter."""
+    from compressed_tensors.entrypoints.convert.converters import MoEExpertPacker
+
+    packer = MoEExpertPacker.from_pretrained(model.folder, fuse_gate_up=fused)
+    return changed(model, folder, change=packer.process)
+
+
+@pytest.mark.parametrize(
+    ("name", "writer", "fused"),
+    [
+        ("qwen3_moe", "compressed", True),
+        wide("qwen3_moe", "nvfp4", True),
+        wide("qwen3_moe", "w8a8", False),
+        wide("mixtral", "compressed", True),
+    ],
+)
+def test_stacked_experts_give_the_same_weights(tmp_path, name, writer, fused):
+    model = pair(name, writer)[0]
+    folder = stacked(model, tmp_path / "stacked", fused)
+    held = load_file(folder / "model.safetensors")
+    assert any(t.ndim == 3 and not t.is_floating_point() for t in held.values())
+    usual = compiled(model, tmp_path / "usual").folder / "model.onnx.data"
+    built = compiled(model, tmp_path, weights=folder)
+    assert (built.folder / usual.name).read_bytes() == usual.read_bytes()
+
+    scales = next(n for n in held if ".experts." in n and n.endswith("weight_scale"))
+    save_file(held | {scales: held[scales][1:].clone()}, folder / "model.safetensors")
+    assert "no stack of" in refusal(compiled, model, tmp_path, weights=folder)
 
 
 def test_an_override_decides_for_its_matrices(tmp_path):

@@ -52,6 +52,18 @@ def pinned_revision(hub_id: str, revision: str | None) -> str:
         return _download(hub_id, revision, _SMALL_FILES).name
 
 
+def tensor_types(hub_id: str, commit: str) -> dict[str, str]:
+    """Each tensor's dtype. Only the files' headers are downloaded."""
+    from huggingface_hub import HfApi, constants
+
+    _quieten()
+    with _explained(hub_id, commit, None):
+        files = HfApi().get_safetensors_metadata(
+            hub_id, revision=commit, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+    return {n: t.dtype for file in files.files_metadata.values() for n, t in file.tensors.items()}
+
+
 def _cached(hub_id: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
@@ -115,12 +127,18 @@ def _absent(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def _download(hub_id: str, revision: str | None, names: Iterable[str]) -> Path:
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import snapshot_download
+
+    _quieten()
+    patterns = [glob.escape(name) for name in names]
+    return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+
+
+def _quieten() -> None:
+    from huggingface_hub import utils
 
     if not (sys.stderr and sys.stderr.isatty()):
         utils.disable_progress_bars()  # type: ignore[attr-defined]
-    patterns = [glob.escape(name) for name in names]
-    return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
 
 
 def _status(cause: BaseException) -> int | None:

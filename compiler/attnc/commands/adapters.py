@@ -12,7 +12,8 @@ from attnc.checkpoints import memo, peft
 from attnc.checkpoints.adapters import adapted, open_weights, switchable_factors
 from attnc.checkpoints.fingerprint import file_digest
 from attnc.checkpoints.locate import local_folder, locate
-from attnc.checkpoints.published import as_published
+from attnc.checkpoints.published import fetched_integers
+from attnc.commands.integers import known_integers, with_integers
 from attnc.commands.specs import load_spec
 from attnc.diagnostics import error
 from attnc.ir.adapters import marker_inputs
@@ -42,7 +43,9 @@ def adapted_plan(
 
 def with_checkpoints(spec: Spec, options: Options, *, download: bool = True) -> Spec:
     """The spec as its adapters and a quantised checkpoint change it."""
-    return as_published(adapted(spec, download=download), options, download=download)
+    changed = adapted(spec, download=download)
+    found = fetched_integers(changed.model) if download else known_integers(spec)
+    return with_integers(changed, options, found)
 
 
 def adapters_in(model: Model) -> Adapters:

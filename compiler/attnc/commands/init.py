@@ -71,7 +71,7 @@ def init(
             hint = other_format(file.name for file in folder.iterdir())
             hint = hint or "name the folder that holds config.json and the safetensors files"
             raise error(f"`{checkpoint}` has no {_CONFIG}", hint=hint)
-        ignore_keys, quant = _quantisation(folder / config, ignore_keys)
+        ignore_keys, quant = _quantisation(folder / config, checkpoint, ignore_keys)
         written = draft(
             folder / config,
             weights,
@@ -89,26 +89,39 @@ def init(
     return spec
 
 
-def _quantisation(config: Path, ignored: Sequence[str]) -> tuple[Sequence[str], str | None]:
+def _quantisation(
+    config: Path, checkpoint: StrPath, ignored: Sequence[str]
+) -> tuple[Sequence[str], str | None]:
     """The keys to ignore, with any that are left over beside float tensors, and the `quant`.
 
     8-bit and 4-bit floats have no kernel, and would be several times as large in the dtype.
     """
     from attnc.checkpoints.formats import registry
     from attnc.checkpoints.formats.scheme import scheme_of
-    from attnc.checkpoints.shards import read_entries
 
     scheme = scheme_of(config)
     if not scheme or scheme.keys[0] in ignored:
         return ignored, None
     doubt = [f"if its tensors are floats after all, pass `--ignore-key {scheme.keys[0]}`"]
     with suppress(AttncError):  # the weights need not be here yet
-        if not registry.is_quantised(read_entries(config.parent).values()):
+        if not registry.is_quantised(_tensor_types(config.parent, checkpoint)):
             return [*ignored, *scheme.keys], None
         doubt = []
     with _noting(doubt):
         bits = registry.check(scheme)
     return ignored, None if bits or scheme.method == "mxfp4" else "int8"
+
+
+def _tensor_types(folder: Path, checkpoint: StrPath) -> dict[str, str]:
+    from attnc.checkpoints import hub
+    from attnc.checkpoints.shards import read_entries
+
+    try:
+        return {name: entry.dtype for name, entry in read_entries(folder).items()}
+    except AttncError:
+        if _absolute(checkpoint).is_dir():
+            raise
+        return hub.tensor_types(os.fspath(checkpoint), folder.name)
 
 
 def _origin(checkpoint: StrPath, revision: str | None, spec: Path) -> tuple[Path, str, str | None]:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
 from attnc._version import __version__
 from attnc.commands.arguments import Progress, quiet
-from attnc.commands.plan import plan
+from attnc.commands.integers import Found, known_integers, unknown_integers, with_integers
+from attnc.commands.specs import load_spec
 from attnc.diagnostics import AttncError, Diagnostic, error, raise_together, warning
 from attnc.frontend.modules import read_files
 from attnc.ir import canonical
 from attnc.locking import lockfile
 from attnc.locking.changes import Change, compare, counts_an_operator, describe
 from attnc.locking.digests import wording
+from attnc.locking.integers import origin, recorded
 from attnc.locking.older import as_known_to
 from attnc.locking.pins import with_pin
 from attnc.locking.record import Record, record
+from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names
 from attnc.targets.table import CAPABILITIES, is_newer
@@ -73,10 +76,11 @@ def lock(spec: StrPath, *, progress: Progress = quiet) -> Path:
     It replaces only a lock file of attnc's. `progress` is given each warning.
     """
     path = Path(spec)
-    records, warnings = _records(path, {}, locking=True)
+    records, warnings, integers = _records(path, {}, locking=True)
     for each in warnings:
         progress(each)
-    new = lockfile.Lock(__version__, canonical.FORM, wording(read_files(path)), records)
+    digest = wording(read_files(path))
+    new = lockfile.Lock(__version__, canonical.FORM, digest, records, integers or None)
     return lockfile.write(path, new)
 
 
@@ -89,7 +93,7 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
     check_names(options)
     if locked:
         _refuse_overrides("--locked", options)
-    records, warnings = _records(path, options)
+    records, warnings, integers = _records(path, options)
     if not locked:
         return Checked(path, tuple(records), (), None, warnings)
     old = lockfile.read(path)
@@ -98,6 +102,8 @@ def check(spec: StrPath, *, locked: bool = False, **options: Unpack[Options]) ->
     changes = compare(before, as_known_to(old, records) if _is_older(old) else records)
     edited = old.spec != wording(read_files(path))
     cause = _cause(old, edited) if changes else None
+    if changes and every and not edited and integers != (old.integers or {}):
+        cause = "the checkpoint is not quantised as the lock says"
     return Checked(path, tuple(records), changes, cause, warnings, edited)
 
 
@@ -116,8 +122,8 @@ def bump(
     unpinned: Options = {**options, "ort": None}
     if write:
         _refuse_overrides("--write", unpinned)
-    before, _ = _records(path, unpinned)
-    after, warnings = _records(path, options, locking=write)
+    before, _, _ = _records(path, unpinned)
+    after, warnings, _ = _records(path, options, locking=write)
     written = _write_pin(path, after) if write else ()
     return Bumped(
         path, compare(before, after), written, (*warnings, *_lowered(before, after)), verbose
@@ -134,21 +140,29 @@ def _lowered(before: Mapping[str, Record], after: Mapping[str, Record]) -> Itera
 
 def _records(
     spec: Path, options: Options, locking: bool = False
-) -> tuple[dict[str, Record], tuple[Diagnostic, ...]]:
+) -> tuple[dict[str, Record], tuple[Diagnostic, ...], Record]:
+    """With the warnings, and what the lock keeps of quantised checkpoints."""
     names: Iterable[str | None] = [options.get("target")]
     if options.get("target") is None:
         names = [block.name.text for block in read_files(spec)[-1].module.blocks("target")] or names
     plans, errors = [], []
+    integers: dict[str, Found] = {}
     for name in names:
         chosen: Options = {**options, "target": name}
         try:
-            plans.append(plan(spec, **chosen))
+            loaded = load_spec(spec, chosen)
+            if found := known_integers(loaded):
+                integers[origin(loaded.model)] = {**integers.get(origin(loaded.model), {}), **found}
+            elif found is None and locking:
+                raise AttncError(replace(unknown_integers(loaded), level="error"))
+            plans.append(make_plan(with_integers(loaded, chosen, found), chosen))
         except AttncError as mistake:
             errors.append(mistake)
     errors += (refusal for planned in plans if locking for refusal in _undriven(planned))
     raise_together(errors)
     warnings = dict.fromkeys(each for planned in plans for each in planned.warnings)
-    return {planned.target.name: record(planned) for planned in plans}, tuple(warnings)
+    records = {planned.target.name: record(planned) for planned in plans}
+    return records, tuple(warnings), {name: recorded(found) for name, found in integers.items()}
 
 
 def _undriven(planned: Plan) -> Iterator[AttncError]:

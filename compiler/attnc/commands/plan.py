@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Unpack
 
-from attnc.checkpoints.formats.scheme import scheme_of
+from attnc.commands.integers import known_integers, with_integers
 from attnc.commands.specs import load_spec
-from attnc.diagnostics import AttncError
-from attnc.ir.model import Spec
 from attnc.lowering.pipeline import make_plan
 from attnc.lowering.plan import Plan
 from attnc.options import Options, StrPath, check_names, token_count
@@ -20,7 +17,8 @@ from attnc.reports.footprint import Footprint, footprint
 
 def plan(spec: StrPath, **options: Unpack[Options]) -> Plan:
     check_names(options)
-    return make_plan(load_spec(spec, options), options)
+    loaded = load_spec(spec, options)
+    return make_plan(with_integers(loaded, options, known_integers(loaded)), options)
 
 
 class Explanation:
@@ -59,17 +57,4 @@ def explain(
     'internal'
     """
     length = None if step is None else token_count("step", step)
-    check_names(options)
-    loaded = _as_compiled(load_spec(spec, options), options)
-    return Explanation(make_plan(loaded, options), length, verbose)
-
-
-def _as_compiled(spec: Spec, options: Options) -> Spec:
-    """A quantised checkpoint changes the plan. It is read if it is sound, and on this disk."""
-    source = spec.model.checkpoint
-    with suppress(AttncError):
-        if source and scheme_of(source.base / source.location / "config.json"):
-            from attnc.commands.adapters import with_checkpoints  # slow to import
-
-            return with_checkpoints(spec, options, download=False)
-    return spec
+    return Explanation(plan(spec, **options), length, verbose)

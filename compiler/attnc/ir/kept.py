@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from attnc.options import DType
 
+BITS = (4, 8)
+BLOCKS = (128, 64, 32, 16)  # those that every provider's kernel takes
+
 
 @dataclass(frozen=True)
 class Kept:

@@ -26,12 +26,14 @@ class Lock:
     """Only `targets` can be stale. The version and the spec's digest then tell why.
 
     `canonical_form` is the version of the digests. attnc 0.1.0 used form 1 and did not state it.
+    `integers` describes each quantised checkpoint.
     """
 
     attnc: str
     canonical_form: int | None
     spec: str
     targets: Mapping[str, Record]
+    integers: Record | None = None
 
 
 def path_for(spec: Path) -> Path:
@@ -58,7 +60,8 @@ def read(spec: Path) -> Lock:
 def write(spec: Path, lock: Lock) -> Path:
     path = path_for(spec)
     require_replaceable(path)
-    text = json.dumps({"attnc_lock": FORMAT, **vars(lock)}, indent=2) + "\n"
+    stated = {key: value for key, value in vars(lock).items() if value is not None}
+    text = json.dumps({"attnc_lock": FORMAT, **stated}, indent=2) + "\n"
     # A checkout may have changed the line ends, and that is no reason to touch the file.
     if not path.exists() or read_text(path) != text:
         replace_file(path, text.encode())

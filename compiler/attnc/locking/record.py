@@ -40,10 +40,11 @@ def record(plan: Plan) -> Record:
     }
 
 
-def _adapters(model: Model) -> Record:
-    def place(source: Checkpoint) -> str:
-        return "@".join(filter(None, (source.location, source.revision)))
+def place(source: Checkpoint) -> str:
+    return "@".join(filter(None, (source.location, source.revision)))
 
+
+def _adapters(model: Model) -> Record:
     merged = {"adapter": place(model.adapter)} if model.adapter else {}
     switchable = {name: place(source) for name, source in model.switchable}
     return merged | ({"switchable_adapters": switchable} if switchable else {})

@@ -12,10 +12,10 @@ from attnc.diagnostics import did_you_mean, error
 from attnc.ir.adapters import LowRank, token_tables
 from attnc.ir.experts import MXFP4_BLOCK, Experts
 from attnc.ir.kept import Kept
-from attnc.ir.model import Model
+from attnc.ir.model import Model, Spec
 from attnc.ir.program import Attend, Linear, Lookup, Tensor, Weight
 from attnc.lowering.mlps import mlps
-from attnc.options import FOUR_BIT_QUANTS, Quant
+from attnc.options import FOUR_BIT_QUANTS, Options, Quant
 from attnc.targets.target import Target
 
 # Longer blocks are smaller and less accurate. A narrower matrix has too few of them.
@@ -141,7 +141,36 @@ def _of_tower(model: Model) -> list[Weight]:
     return [tensor.op.weight for tensor in tensors if isinstance(tensor.op, Linear)][1:]
 
 
-def keepable(model: Model, found: Mapping[str, Kept]) -> dict[str, Kept]:
+def keeping(spec: Spec, options: Options, found: Mapping[str, Kept]) -> Spec:
+    """The spec with those of a checkpoint's integers that its target keeps.
+
+    They are kept if it states no `quant`, or their own.
+    """
+    model, target = spec.model, spec.target
+    if not found:
+        return spec
+    own = _quant(min(kept.bits for kept in found.values()))
+    unstated = options.get("quant") is None and "quant" not in spec.spans
+
+    def is_kept(name: str, kept: Kept) -> bool:
+        overrides = (q for pattern, q in target.quant_overrides if fnmatchcase(name, pattern))
+        if override := next(overrides, None):
+            return override == _quant(kept.bits)
+        return unstated or target.quant == own
+
+    wanted = {name: kept for name, kept in found.items() if is_kept(name, kept)}
+    model = replace(model, kept=_keepable(model, wanted))
+    if unstated and model.kept:  # it is a quantised build, whose other matrices stay floats
+        overrides = (*target.quant_overrides, ("*", "none"))
+        target = replace(target, quant=own, quant_overrides=overrides)
+    return replace(spec, model=model, target=target)
+
+
+def _quant(bits: int) -> Quant:
+    return "int4" if bits == 4 else "int8"
+
+
+def _keepable(model: Model, found: Mapping[str, Kept]) -> dict[str, Kept]:
     """Those of a checkpoint's integers that products and lookups can read. Routers stay dense."""
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     kept = {w.name: found[w.name] for t in tensors for w in _matrices(t) if w.name in found}

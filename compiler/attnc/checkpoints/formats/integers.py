@@ -15,14 +15,12 @@ from attnc.checkpoints.computed import Computed, like
 from attnc.checkpoints.formats.coded import Coded, Floats, Parts, inconsistent
 from attnc.checkpoints.formats.scheme import Scheme
 from attnc.checkpoints.shards import Entry
-from attnc.ir.kept import Kept
+from attnc.ir.kept import BITS, BLOCKS, Kept
 from attnc.options import DTYPES, choose
 
 Bytes = NDArray[np.uint8]
 Field = Literal["codes", "scales", "zeros"]
 FIELDS: tuple[Field, ...] = ("codes", "scales", "zeros")
-_BITS = (4, 8)
-_BLOCKS = (128, 64, 32, 16)  # those that every provider's kernel takes
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Integers(Coded):
 
     def kept(self) -> Kept | None:
         """None if the groups cannot be cut into the kernels' blocks."""
-        fitting = [block for block in _BLOCKS if self.group % block == 0]
+        fitting = [block for block in BLOCKS if self.group % block == 0]
         if not fitting and self.group < self.size[1]:
             return None
         order, scales = self.order(), choose("dtype", self.scales.dtype, DTYPES)
@@ -152,7 +150,7 @@ def packed(codes: Bytes, bits: int) -> Bytes:
 
 
 def require_bits(scheme: Scheme, label: str, bits: int) -> int:
-    if bits not in _BITS:
+    if bits not in BITS:
         raise scheme.unsupported(f"{label} in {bits} bits, only in 4 and 8")
     return bits
 

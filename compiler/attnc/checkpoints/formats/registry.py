@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from attnc.checkpoints.formats import awq, compressed, fp8, gptq, mxfp4, nvfp4
 from attnc.checkpoints.formats.coded import Coded, Parts
 from attnc.checkpoints.formats.scheme import Scheme, scheme_of
+from attnc.checkpoints.formats.stacked import unstacked
 from attnc.checkpoints.shards import BYTES, FLOATS, Entry, read_entries
 from attnc.diagnostics import error
 
@@ -36,19 +37,21 @@ def check(scheme: Scheme) -> int | None:
     return _CHECKS[scheme.method](scheme)
 
 
-def is_quantised(entries: Iterable[Entry]) -> bool:
+def is_quantised(dtypes: Mapping[str, str]) -> bool:
     """Whatever the config says, which is often left over. Old models keep masks as `bias`."""
     plain = (*FLOATS, "F64", "I64", "BOOL")
-    return any(e.dtype not in plain and not e.name.endswith("bias") for e in entries)
+    return any(dtype not in plain and not name.endswith("bias") for name, dtype in dtypes.items())
 
 
 def read_weights(folder: Path) -> dict[str, Entry]:
     """The checkpoint's tensors, with the parts of each quantised weight as one, under its name."""
     entries = read_entries(folder)
-    if not is_quantised(entries.values()):
+    if not is_quantised({name: entry.dtype for name, entry in entries.items()}):
         return entries
     if scheme := scheme_of(folder / "config.json"):
         check(scheme)
+        if scheme.method == "compressed-tensors":
+            entries = unstacked(entries)
     coded: dict[str, Entry] = {}
     # A weight's codes come before its scales, which may be FP8 too.
     for entry in sorted(entries.values(), key=lambda entry: "scale" in entry.name):
