@@ -9,6 +9,7 @@ from attnc.resources import SPECS
 from tests.support.built import change_json, copy, edited
 from tests.support.kv import refusal, transcript
 from tests.support.tiny import tiny
+from tests.support.towers import TOWERS, seeing
 
 CHANGES = [
     ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
@@ -37,6 +38,32 @@ def test_what_the_config_contradicts(tmp_path, snapshot):
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gemma4-e", "gpt2"])
 def test_a_spec_from_init_agrees(name, tmp_path):
     assert attnc.compile(tiny(name).spec, tmp_path).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "told"),
+    [
+        ("qwen3_vl", "axial(base = 1e4)", "axial(base = 100)", "tower's `rope`"),
+        ("qwen3_vl", "heads = 2\n  head_dim = 16", "heads = 4\n  head_dim = 8", "tower's `heads`"),
+        ("qwen3_vl", "deepstack = [0, 1]", "deepstack = [0, 2]", "layers that give features"),
+        ("qwen3_vl", "sections = [6, 5, 5]", "sections = [10, 3, 3]", "axes that RoPE follows"),
+        ("qwen3_vl", "start = 4", "start = 7", "tokens that mark an image"),
+        ("gemma4-26b", "    patch = 2,", "    patch = 2, eps = 0.1,", "tower lacks the epsilon"),
+        ("gemma4-26b", "causal or same_block(image)", "causal", "see each other"),
+    ],
+)
+def test_a_tower_is_compared_too(name, old, new, told, tmp_path):
+    spec, folder = tmp_path / "model.kv", seeing(name).folder
+    text = seeing(name).spec.read_text().replace(f"./{folder.name}", folder.as_posix())
+    spec.write_text(text.replace(old, new))
+    assert told in attnc.compile(spec, tmp_path / "out", no_weights=True).warnings[0].message
+    assert attnc.compile(spec, tmp_path / "text", no_weights=True, text_only=True).warnings == ()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_from_init_agrees(name, tmp_path):
+    assert attnc.compile(seeing(name).spec, tmp_path, no_weights=True).warnings == ()
 
 
 def test_the_comparison_goes_on_without_the_keys_that_init_ignored(tmp_path):

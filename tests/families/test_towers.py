@@ -1,6 +1,7 @@
 """Each family's image tower against transformers, in stock genai and in the driver."""
 
 import functools
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,16 +13,19 @@ from safetensors.numpy import load_file, save_file
 
 import attnc
 from attnc import manifest
+from attnc.checkpoints import tensors as checkpoint_tensors
+from attnc.checkpoints.datafile import write_data
 from attnc.commands.plan import plan
 from attnc.lowering.long_prompts import SHORTEST
+from attnc.resources import SPECS
 from attnc.runtime import images
 from attnc.runtime.genai_session import GenaiSession
 from tests.support import tiny_tokenizer as ids
-from tests.support.built import command, copy
+from tests.support.built import change_json, command, copy
 from tests.support.kv import refusal
 from tests.support.parity import errors
 from tests.support.quantised import Gptq, quantised
-from tests.support.tiny import Tiny
+from tests.support.tiny import Tiny, make
 from tests.support.towers import TOWERS, features, picture, reference, seeing
 
 USUAL = ("gemma4-e", "gemma3", "qwen3_vl", "qwen3_5")
@@ -134,6 +138,11 @@ def test_text_only_is_the_plain_decoder_and_refuses_placeholders(name):
     model = og.Model(str(folder))
     with pytest.raises(RuntimeError, match="placeholder_for_a_medium"):
         og.Generator(model, og.GeneratorParams(model)).append_tokens([20, ids.IMAGE, 21])
+
+
+def test_text_only_refuses_the_marker_that_a_chat_template_writes_for_an_image():
+    driver = attnc.Driver(compiled("gemma3", text_only=True))
+    assert "does not take" in refusal(driver.step, [[20, ids.BEGIN_IMAGE, 21]])
 
 
 @pytest.mark.parametrize("token", [ids.AUDIO, ids.VIDEO])
@@ -268,3 +277,29 @@ def test_bounds_may_be_infinite(dtype, tmp_path):
     folder = attnc.compile(seeing("gemma4-e").spec, tmp_path / "out", **options).folder
     found = errors(folder, reference(SimpleNamespace(folder=weights)), only=["adjacent images"])
     assert found["adjacent images"] < (1e-3 if dtype == "f32" else 0.1)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["gemma3-4b", "gemma4-e2b", "gemma4-26b", "qwen3-vl-moe"])
+def test_a_ready_spec_is_right_when_shrunk(name):
+    verdict = attnc.verify(SPECS / f"{name}.kv", shrink=True)
+    assert "adjacent images" in [outcome.scenario for outcome in verdict.outcomes]
+    assert verdict.passed, str(verdict)
+
+
+@pytest.mark.parametrize("quant", ["none", pytest.param("int4", marks=pytest.mark.matrix)])
+def test_a_towers_weights_stream(quant, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_tensors, "BLOCK_ELEMENTS", 1 << 13)
+    tower = TOWERS["qwen3_vl"][1] | {"intermediate_size": 4096, "hidden_size": 256}
+    folder = make("qwen3_vl", tmp_path / "weights", vision_config=tower).folder
+    change_json(folder / "config.json", lambda config: config.update(TOWERS["qwen3_vl"][2]))
+    planned = plan(attnc.init(folder, tmp_path / "model.kv"), quant=quant)
+    assert planned.model.media
+    opened = checkpoint_tensors.open_checkpoint(folder, planned.model)
+    tracemalloc.start()
+    try:
+        write_data(tmp_path / "data", opened, planned.storage, lambda _: None)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 256 * 4096 * 2  # half of one matrix

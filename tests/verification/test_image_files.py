@@ -9,7 +9,7 @@ from attnc.runtime.genai_session import GenaiSession
 from attnc.verification.image_files import compare_image_files
 from attnc.verification.transformers_images import transformers_images
 from tests.support.built import change_json, copy
-from tests.support.towers import seeing
+from tests.support.towers import TOWERS, seeing
 
 
 def compared(name, tmp_path, ours=(), **theirs):
@@ -29,8 +29,7 @@ def compared(name, tmp_path, ours=(), **theirs):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["qwen3_vl", *(pytest.param(n, marks=pytest.mark.matrix) for n in ("gemma3", "gemma4-e"))],
+    "name", [n if n == "qwen3_vl" else pytest.param(n, marks=pytest.mark.matrix) for n in TOWERS]
 )
 def test_verify_passes_and_lists_what_only_genai_can_mend(name):
     verdict = attnc.verify(seeing(name).spec, capacity=1024)

@@ -16,8 +16,9 @@ from attnc.diagnostics import AttncError, Diagnostic, Span, error, raise_togethe
 from attnc.frontend.families.draft import described
 from attnc.ir.attention import Group, Rotation
 from attnc.ir.experts import Experts
-from attnc.ir.model import Model
-from attnc.ir.program import Activation, Constant, Norm
+from attnc.ir.model import Encoder, Model
+from attnc.ir.patches import AttendPatches, Merge
+from attnc.ir.program import Activation, Constant, Norm, Program, Tensor
 from attnc.ir.proofs import Budget, analyse
 from attnc.ir.runs import Rotate
 
@@ -37,6 +38,7 @@ def disagreements(folder: Path, model: Model, capacity: int, *, strict: bool) ->
             return []
         theirs, unread = found
         differences = [*_in_groups(model, theirs, capacity), *_in_programs(model, theirs)]
+        differences += _in_images(model, theirs)
     except AttncError as refusal:
         if strict:
             raise
@@ -73,27 +75,73 @@ def _in_groups(ours: Model, theirs: Model, capacity: int) -> Iterator[tuple[str,
 
 
 def _fields(group: Group, capacity: int, budget: Budget) -> dict[str, Numbers]:
+    reach = analyse(group.mask, group.heads, capacity, budget=budget).reach
+    return _kernel_fields(group) | {"mask": (reach,)}
+
+
+def _kernel_fields(group: Group) -> dict[str, Numbers]:
     return {
         "heads": (group.heads,),
         "scale": (group.scale,),
         "softcap": (group.softcap or 0,),
         "rope": _rope(group.rope or Rotation(())),
-        "mask": (analyse(group.mask, group.heads, capacity, budget=budget).reach,),
     }
 
 
 def _in_programs(ours: Model, theirs: Model) -> Iterator[tuple[str, Span | None]]:
-    (activations, numbers), (wanted, expected) = _settings(ours), _settings(theirs)
-    for name in sorted(wanted - activations):
-        yield f"the decoder does not use `{name}`, the activation in", ours.span
+    for what in _in_settings(ours.decoder, theirs.decoder):
+        yield f"the decoder {what}", ours.span
     if (active := _active(ours)) and (stated := _active(theirs)) and active != stated:
         yield "the number of active experts differs from", ours.span
     rotations = _rotations(ours)
     if not all(any(_close(own, other) for own in rotations) for other in _rotations(theirs)):
         yield "the decoder's RoPE differs from", ours.span
+
+
+def _in_settings(ours: Program, theirs: Program) -> Iterator[str]:
+    (activations, numbers), (wanted, expected) = _settings(ours), _settings(theirs)
+    for name in sorted(wanted - activations):
+        yield f"does not use `{name}`, the activation in"
     for number in sorted(expected):
         if not any(_close((number,), (own,)) for own in numbers):
-            yield f"the decoder lacks the epsilon, scale or cap {number:g} of", ours.span
+            yield f"lacks the epsilon, scale or cap {number:g} of"
+
+
+def _in_images(ours: Model, theirs: Model) -> Iterator[tuple[str, Span | None]]:
+    """Nothing, for a spec that leaves the images out."""
+    if not (ours.media and theirs.media):
+        return
+    own, stated = ours.media.image, theirs.media.image
+    for mine, other in zip(own.groups, stated.groups, strict=False):
+        for name, value in _kernel_fields(mine).items():
+            if not _close(value, _kernel_fields(other)[name]):
+                yield f"the image tower's `{name}` differs from", mine.at(name)
+    for what in _in_settings(own.program, stated.program):
+        yield f"the image tower {what}", ours.span
+    expected = _image_fields(theirs, stated)
+    for what, found in _image_fields(ours, own).items():
+        if found != expected[what]:
+            yield f"{what} from", ours.span
+
+
+def _image_fields(model: Model, image: Encoder) -> dict[str, object]:
+    rotations = (group.rope for group in (*model.groups, *image.groups) if group.rope)
+    return {
+        "the tokens that mark an image differ": (image.token, image.marker),
+        "the number of patches in a token differs": image.merge,
+        "the tower's layers that give features differ": _feature_depths(image),
+        "the axes that RoPE follows in an image differ": {r.axes for r in rotations if r.axes},
+        "whether an image's tokens see each other differs": bool(model.blocks),
+    }
+
+
+def _feature_depths(image: Encoder) -> list[int]:
+    """How many attentions come before each merging of patches."""
+    depths: dict[Tensor, int] = {}
+    for tensor in image.program.tensors:
+        before = max((depths[x] for x in tensor.inputs), default=0)
+        depths[tensor] = before + isinstance(tensor.op, AttendPatches)
+    return sorted(depth for tensor, depth in depths.items() if isinstance(tensor.op, Merge))
 
 
 def _rotations(model: Model) -> set[Numbers]:
@@ -108,9 +156,9 @@ def _active(model: Model) -> set[int]:
     return {t.op.active for t in model.decoder.tensors if isinstance(t.op, Experts)}
 
 
-def _settings(model: Model) -> tuple[set[str], set[float]]:
+def _settings(program: Program) -> tuple[set[str], set[float]]:
     """As sets, because a family written by hand may order its steps in another way."""
-    ops = [tensor.op for tensor in model.decoder.tensors]
+    ops = [tensor.op for tensor in program.tensors]
     ops += [step.op for op in ops if isinstance(op, Experts) for step in op.activate.tensors]
     constants = (op.value for op in ops if isinstance(op, Constant))
     numbers = {value for value in constants if isinstance(value, int | float)}

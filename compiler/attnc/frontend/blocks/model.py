@@ -58,7 +58,8 @@ def read_model(
     refused = {*(fields.get("placeholders", TOKENS) or ())} - taken
     renames = media.renames if media else ()
     if text_only and media:
-        refused, ignored, media = refused | taken, (*ignored, *placeholders.unused(media)), None
+        refused |= placeholders.in_prompts(media)
+        ignored, media = (*ignored, *placeholders.unused(media)), None
     layers = layers and placeholders.without_blocks(layers, refused)
     checkpoint = _checkpoint(fields, folder, options)
     adapter, switchable = read_adapters(fields, folder, options)

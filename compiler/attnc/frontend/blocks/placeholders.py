@@ -44,6 +44,12 @@ def _without(mask: masks.Predicate, refused: Collection[int]) -> masks.Predicate
     return mask
 
 
+def in_prompts(media: Media) -> set[int]:
+    """The placeholders, and any marker that holds none until a processor expands it."""
+    bare = (each.marker for each in media.encoders if each.token not in each.marker)
+    return {each.token for each in media.encoders}.union(*bare)
+
+
 def unused(media: Media) -> tuple[Ignored, ...]:
     """The encoders' weights, for a model that leaves them out."""
     tensors = (tensor for encoder in media.encoders for tensor in encoder.program.tensors)

@@ -52,7 +52,7 @@ def with_placeholders(
                 continue
             raise error(
                 f"the model in {session.folder} takes no {kind}",
-                hint="only a spec with `media` compiles the graphs for images and audio",
+                hint="that needs a spec with `media`, compiled without `--text-only`",
             )
         tokens = described(media)["marker"] if media and kind == "image" else [token]
         marker = "".join(_spelt(session, encoder, each) for each in tokens)
