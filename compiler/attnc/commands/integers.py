@@ -55,7 +55,7 @@ def with_integers(spec: Spec, options: Options, found: Found | None) -> Spec:
 def unknown_integers(spec: Spec) -> Diagnostic:
     assert spec.model.checkpoint
     return warning(
-        "the checkpoint is quantised, and without its weights this plan is that of floats",
+        "the quantised weights are absent or unreadable, so the plan is that of floats",
         spec.model.checkpoint.span,
         "`attnc compile` fetches and checks them; after `attnc lock`, planning needs none",
     )
