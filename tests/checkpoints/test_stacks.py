@@ -34,6 +34,16 @@ def test_every_layout_gives_the_same_model(tmp_path, monkeypatch, layout, transp
         np.testing.assert_allclose(results(path, TOKENS, provider=provider), WANT, atol=1e-4)
 
 
+@pytest.mark.parametrize("width", [32, 64, 96], ids=["square up", "square down", "oblong"])
+def test_stacks_that_are_flipped_give_the_same_model(tmp_path, width):
+    mixture = Mixture(width=width)
+    save(tmp_path, mixture.tensors("stacked", bias=True, transposed=True))
+    want = [mixture.expected(token, bias=True) for token in TOKENS]
+    np.testing.assert_allclose(
+        results(spec(tmp_path, "bias = true", width=width), TOKENS), want, atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("layout", ["stacked", "mxfp4"])
 @pytest.mark.parametrize("options", [{"quant": "int4"}, {"provider": "cuda", "dtype": "f16"}])
 def test_mxfp4_stays_packed_and_loses_nothing(tmp_path, layout, options):
@@ -73,7 +83,7 @@ def test_a_checkpoint_that_does_not_fit(tmp_path, snapshot):
         "no scales": {k: v for k, v in packed.items() if k != scales},
         "scales as floats": packed | {scales: packed[scales].astype(np.float32)},
         "scales that are NaN": packed | {scales: np.full_like(packed[scales], 255)},
-        "transposed": MIXTURE.tensors("stacked", transposed=True),
+        "transposed": stacked | {down: stacked[down].swapaxes(1, 2).copy()},
         "not MXFP4": stacked | {down: stacked[down] + np.float32(1e-3)},
     }
     path, told = spec(tmp_path, "mxfp4 = true", target="quant = int8", width=96), []

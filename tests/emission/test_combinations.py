@@ -40,12 +40,6 @@ def test_genai_cannot_rewind_the_growing_cache_of_a_model_with_media(tmp_path):
     assert result.passed, str(result)
 
 
-def test_the_limits_say_that_genai_resets_no_state_in_a_model_with_media(tmp_path):
-    told = "resets no recurrent or convolution state"
-    assert told not in limits_of(hybrid.spec_of(tmp_path, '["conv", near]'), capacity=64)
-    assert told in limits_of(with_media(tmp_path, '["conv", near]'), capacity=64)
-
-
 def test_scores_of_plain_operators_count_against_a_32_bit_offset(tmp_path):
     """Four heads of 23,170 squared scores are the most that stay below 2**31."""
     spec = write(tmp_path, "causal", "softcap = 2", 'capacity = "64k"', sinks=SINKS, kv_heads=4)

@@ -116,7 +116,8 @@ def test_a_causal_node_that_borrows_a_cache_states_its_length(form, tmp_path):
     _, nodes = without_weights(tmp_path / "causal.kv", tmp_path, form=form, provider="cuda")
     attentions = of_type(nodes, "Attention")
     causal = [node for node in attentions if attributes(node).get("is_causal")]
-    assert len(causal) == (0 if form == "internal" else 35)
+    # From the last layer that writes a cache, only the last query attends.
+    assert len(causal) == (0 if form == "internal" else 14)
     assert all(node.input[6] for node in causal)
 
 

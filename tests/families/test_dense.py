@@ -1,5 +1,7 @@
 """The dense families. test_matrix.py compares every one with transformers, in CI."""
 
+import re
+
 import pytest
 
 import attnc
@@ -20,14 +22,18 @@ def assert_one_spec(settings, folder):
     for source in (published, anatomy.resaved(published, folder / "saved")):
         written = draft(source / "config.json", ".")
         assert written.warnings == ()
-        texts.append([line for line in written.text.splitlines() if "stop_tokens" not in line])
+        lines = written.text.splitlines()  # token ids are taken only where they are stated
+        texts.append([x for x in lines if not re.search("stop_tokens|placeholders", x)])
     assert texts[0] == texts[1]
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_class_defaults(model_type, tmp_path):
-    tied = {"tie_word_embeddings": True} if model_type == "mistral3" else {}
-    assert_one_spec({"model_type": model_type, **tied}, tmp_path)
+    stated = {
+        "mistral3": {"tie_word_embeddings": True},
+        "qwen3_vl": {"vision_config": {"out_hidden_size": 4096}},  # its defaults do not fit
+    }
+    assert_one_spec({"model_type": model_type, **stated.get(model_type, {})}, tmp_path)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

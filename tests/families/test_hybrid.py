@@ -74,7 +74,7 @@ def test_a_ready_spec_is_what_init_writes(name, spec, count, tmp_path):
 def test_a_step_limit_that_is_no_pair_is_refused(limit, tmp_path):
     settings = {"model_type": "nemotron_h", "time_step_limit": limit}
     told = refusal(attnc.init, anatomy.checkpoint(tmp_path, settings), tmp_path / "model.kv")
-    assert "must be a list of two numbers" in told
+    assert "`time_step_limit` is" in told and "must be two numbers" in told
 
 
 def test_deepseeks_cache_holds_the_latent(tmp_path):

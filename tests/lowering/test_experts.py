@@ -126,7 +126,7 @@ def test_a_build_that_the_cpu_cannot_load_says_so(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "warned"),
-    [({"quant": "int4"}, True), ({}, False), (CUDA | {"quant": "int4"}, False)],
+    [({"quant": "int4", "ort": "1.30"}, True), ({"quant": "int4"}, False), ({}, False)],
 )
 def test_more_tensors_than_linux_maps(tmp_path, options, warned):
     text = (SPECS / "qwen3-moe.kv").read_text().replace("experts = 128", "experts = 512")

@@ -2,8 +2,7 @@ from tests.support.planned import CUDA, ready
 
 
 def test_on_cuda_the_widest_tensor_stays_within_32_bit_offsets():
-    gate_and_up = 2 * 8192
-    assert ready("llama3.2", **CUDA).step_limits.tokens == (2**31 - 1) // gate_and_up
+    assert ready("llama3.2", **CUDA).step_limits.tokens == (2**31 - 1) // 8192  # its MLP's
 
 
 def test_tiles_leave_the_cpu_no_limit():

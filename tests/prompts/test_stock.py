@@ -228,10 +228,9 @@ def test_genai_starts_a_piece_at_a_slash_after_a_line_end(handmade):
 def test_compiling_into_the_checkpoint_keeps_its_files(handmade):
     save(handmade, byte_level(digits=True), chat_template=LINES)
     before = contents(handmade.folder)
-    [kept] = attnc.compile(handmade.spec, handmade.folder).warnings
-    assert "tokenizer.json" in kept.message
-    assert contents(handmade.folder).items() >= before.items()
-    assert Encoder(handmade.folder).template == LINES
+    with pytest.raises(attnc.AttncError, match=r"tokenizer\.json is the checkpoint's own"):
+        attnc.compile(handmade.spec, handmade.folder)
+    assert contents(handmade.folder) == before
 
 
 @pytest.mark.parametrize("template", [NAMED[:1], 7], ids=["no-default", "a-number"])

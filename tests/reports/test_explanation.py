@@ -51,7 +51,7 @@ def test_the_memory_of_a_step(capsys):
     [
         ({"step": 8}, "estimates a GPU's memory"),
         ({"step": "16k", "target": "cuda"}, "--capacity 16384"),
-        ({"step": "128k", "target": "cuda", "capacity": "128k"}, "in several steps"),
+        ({"step": "256k", "target": "cuda", "capacity": "256k"}, "in several steps"),
         ({"step": 0, "target": "cuda"}, "step"),
     ],
 )

@@ -30,5 +30,6 @@ def test_every_node_has_a_kernel(spec, options):
 def test_a_plan_that_leaves_the_device_says_so(form):
     planned = plan(SPECS / "smollm2.kv", provider="cuda", dtype="f16", ort="1.26", form=form)
     operators = {name for name, _ in on_the_host(planned)}
-    assert operators == {"Sin", "Cos", "ReduceMin"} if form == "auto" else "Reshape" in operators
+    small = {"Sin", "Cos", "Equal", "ReduceMax", "ReduceMin"}
+    assert operators == small if form == "auto" else "Reshape" in operators
     assert any("run on the CPU" in warning.message for warning in planned.warnings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -166,9 +166,18 @@ def layouts(stack: Stack) -> list[Layout]:
     return [Stacked(stack), OneEach(stack)]
 
 
-def layout_in(names: Entries, stack: Stack) -> Layout:
-    """The first of which the checkpoint has any tensor. With none, the stacked one."""
-    possible, own = layouts(stack), names.get(stack.weight.name)
-    if own and stack.weight.shape != own.shape == Flipped(stack).weights[0].shape:
-        return Flipped(stack)
-    return next((x for x in possible if any(w.name in names for w in x.weights)), possible[0])
+def layouts_in(names: Entries, stacks: Sequence[Stack]) -> list[Layout]:
+    """For each of a layer's stacks, the first of which the checkpoint has any tensor.
+
+    Its matrices are flipped together, since a square one cannot show by its shape that it is.
+    """
+    shapes = {name: names[name].shape for s in stacks if (name := s.weight.name) in names}
+    flipped = {s: Flipped(s) for s in stacks if len(s.weight.shape) == 3}
+    fit = all(shapes.get(s.weight.name) == x.weights[0].shape for s, x in flipped.items())
+    if not fit or all(shapes[s.weight.name] == s.weight.shape for s in flipped):
+        flipped = {}
+
+    def first(possible: Sequence[Layout]) -> Layout:
+        return next((x for x in possible if any(w.name in names for w in x.weights)), possible[0])
+
+    return [flipped.get(stack) or first(layouts(stack)) for stack in stacks]

@@ -20,7 +20,7 @@ from attnc.checkpoints.formats.registry import read_weights
 from attnc.checkpoints.formats.scheme import ORIGINAL
 from attnc.checkpoints.peft import is_adapter
 from attnc.checkpoints.shards import BLOCK_ELEMENTS, FLOATS, STRIP, Entry
-from attnc.checkpoints.stacks import Layout, layout_in, layouts
+from attnc.checkpoints.stacks import Layout, layouts, layouts_in
 from attnc.diagnostics import AttncError, Diagnostic, did_you_mean, error
 from attnc.ir.experts import Experts
 from attnc.ir.model import Model
@@ -90,11 +90,12 @@ def open_checkpoint(folder: Path, model: Model, any_rows: Collection[str] = ()) 
         )
     tensors = [tensor for program in model.programs for tensor in program.tensors]
     plain = weights_of(tensor for tensor in tensors if not isinstance(tensor.op, Experts))
-    stacks = [stack for t in tensors if isinstance(t.op, Experts) for stack in t.op.stacks]
+    mixtures = [tensor.op.stacks for tensor in tensors if isinstance(tensor.op, Experts)]
+    stacks = [stack for own in mixtures for stack in own]
     possible = {w.name for stack in stacks for layout in layouts(stack) for w in layout.weights}
     possible |= {weight.name for weight in plain}
     found = _renamed(_with_prefix(read_weights(folder), model, possible), model.renames, possible)
-    laid_out = {stack.weight.name: layout_in(found, stack) for stack in stacks}
+    laid_out = {x.stack.weight.name: x for own in mixtures for x in layouts_in(found, own)}
     of_experts = {w: layout for layout in laid_out.values() for w in layout.weights}
     transposed = {w.name for w, layout in of_experts.items() if layout.transposed}
     linears = (tensor.op for tensor in tensors if isinstance(tensor.op, Linear))

@@ -33,6 +33,7 @@ _KINDS: Mapping[type, str] = {
     tree.Block: "Block - keyword name fields",
     tree.Import: "Import - path",
     tree.Version: "Version -",
+    tree.ReaderLabel: "ReaderLabel -",
     tree.Module: "Module - statements",
 }
 

@@ -56,7 +56,11 @@ class Receipt:
     def outcome(self) -> Outcome | None:
         """That of the last compile, if this one would only repeat it."""
         found = memo.recall(self._key)
-        if not found or found[0] != self._read or (self._out / STAGE).exists():
+        if (
+            not found
+            or found[0] != self._read
+            or any((self._out / n).exists() for n in (STAGE, LOCK))
+        ):
             return None
         kept, warnings = json.loads(found[2])
         if found[1] != self._left(kept):

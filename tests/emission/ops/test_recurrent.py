@@ -78,7 +78,9 @@ def test_stock_genai_refuses_a_rewind_too(tmp_path):
 
 def test_a_mask_padded_on_the_left_is_refused_though_no_layer_attends(tmp_path):
     driver = Driver(compiled(tmp_path, '["gated"]')[0], threads=1)
-    feeds = {name: value.numpy() for name, value in driver.caches.items()}
+    states = (given for given in driver.session.get_inputs() if "past" in given.name)
+    sizes = {x.name: [n if isinstance(n, int) else 1 for n in x.shape] for x in states}
+    feeds = {name: np.zeros(shape, np.float32) for name, shape in sizes.items()}
     feeds |= {"input_ids": np.array([[0, 1]]), "attention_mask": np.array([[0, 1]])}
     with pytest.raises(Exception, match=r"padded.on.the.right"):
         driver.session.run(None, feeds)

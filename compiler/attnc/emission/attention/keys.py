@@ -116,6 +116,16 @@ class Keys(GroupPart):
         windowed = kernel.keys != "prefix" and self.planned.facts.reach < step.plan.capacity
         return self.b("Sub", count, span[0]) if span and windowed else count
 
+    @once
+    def excess(self, kernel: Kernel) -> Value | None:
+        """A check for a kernel that reads every slot, since the step's own count the live keys."""
+        b, step = self.b, self.step
+        every = kernel.keys == "all" and self.planned.update == "scatter" and not kernel.single
+        if not (every and step.plan.backend.offsets_in_32_bits):
+            return None
+        pairs = b("Mul", b("Mul", step.batch(), step.size), step.shared(Bounds, self.group).slots())
+        return step.require_mask(pairs, pair_elements(self.planned, kernel))
+
     def mask(self, kernel: Kernel, grid: Grid, *, shared: bool = True) -> Mask:
         layout, blocks = self._layout(kernel, shared), self.step.shared(BlockIds)
         return build_mask(self.b, self.group, self.planned.facts, grid, layout, blocks)
@@ -146,10 +156,7 @@ class Keys(GroupPart):
             keys, valid, rows, _ = (value for value, _ in self._window().values())
             return Grid(step.positions(), keys, valid), {"rows": rows}
         span = bounds.of(kernel.keys, single=False)
-        if not span and step.plan.backend.offsets_in_32_bits:
-            # The step's own checks count its live keys, and this kernel reads every slot.
-            pairs = b("Mul", b("Mul", step.batch(), step.size), bounds.slots())
-            excess = step.require_mask(pairs, pair_elements(self.planned, kernel))
+        if excess := self.excess(kernel):
             span = b.const([0]), b("Add", bounds.slots(), excess)
         slots = self._slots(span)
         return Grid(step.positions(), slots, b("Less", slots, step.per_row(step.end()))), {}

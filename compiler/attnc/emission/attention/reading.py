@@ -64,6 +64,9 @@ def attend(
         result = run(queries, keys.read(kernel, tests, cache)).result
         return Attended(b("Gather", b("Reshape", result, rows), shared["results"]))
     queries = query.by_head()
+    if kernel.operator == "MatMul" and (zero := step.here().shared(Keys, group).excess(kernel)):
+        # The scores do not wait for the mask, so they must wait for its check.
+        queries = b("Reshape", queries, b("Add", [0] * 4, zero))
     if not kernel.tile:
         return run(queries, keys.read(kernel, tests, cache))
 

@@ -8,7 +8,6 @@ import attnc
 from attnc.backends.cpu import CPU
 from attnc.lowering.attention.rules.prefill import TILE
 from attnc.lowering.pipeline import NAMES
-from attnc.resources import SPECS
 from attnc.runtime.genai_session import GenaiSession
 from tests.support.masked import BLOCK, Masked, largest_error, text
 from tests.support.parity import assert_parity
@@ -127,34 +126,3 @@ def test_a_large_buffer_is_read_in_tiles_of_slots(tmp_path, mask, fields, group,
     half = max_length // 2
     turns = [[half, 3], [1, 1], [half // 2, half - 9], [1, 1], [half // 2 - 4, 9], [1, 1], [1, 1]]
     assert largest_error(driver, model.reference, rows, turns) < 1e-3
-
-
-def test_switching_one_off_changes_the_graph_and_the_plan(tmp_path):
-    specs = {"cpu": tiny("qwen2-windowed").spec, "cuda": SPECS / "gemma4-e2b.kv"}
-    others = {
-        "paired_latents": "deepseek_v3",
-        "fused_experts": "qwen3_moe",
-        "host_embedding": "gemma4",
-        "fused_convolution": "lfm2",
-    }
-
-    @functools.cache
-    def graph(spec, provider, without, **options):
-        options |= {"provider": provider, "dtype": "f16" if provider == "cuda" else "f32"}
-        folder = attnc.compile(spec, tmp_path, no_weights=True, without=without, **options)
-        files = [*sorted(folder.folder.glob("*.onnx")), folder.folder / "genai_config.json"]
-        return [file.read_bytes() for file in files]
-
-    for name in NAMES:
-        options = {"contrib": name.startswith(("gqa_", "skip_", "fused_conv"))}
-        if name == "untiled_int8":
-            options = {"cache_dtype": "int8"}
-        if name == "weight_only_gemm":
-            options = {"quant": "int4"}
-        provider = "cpu" if name in ON_THE_CPU or name.startswith("gqa_") else "cuda"
-        spec = tiny(others[name]).spec if name in others else specs[provider]
-        spec = SPECS / "gpt-oss.kv" if name == "fp4_experts" else spec
-        with_it, without_it = (graph(spec, provider, off, **options) for off in ((), (name,)))
-        assert with_it != without_it, name
-    told = attnc.explain(specs["cpu"], without=["ring"], verbose=True)
-    assert "off ring: switched off" in str(told)

@@ -32,7 +32,7 @@ def test_a_backend_gets_only_the_rules_that_it_lists(monkeypatch):
     planned, _ = operators(monkeypatch, rules=("folded_heads",), key_alignment=48)
     decisions = [*planned.decisions, *(d for group in planned.groups for d in group.decisions)]
     assert {d.name for d in decisions if d.on} == {"ring", "folded_heads", "length_check"}
-    assert [group.slots for group in planned.groups] == [528, 8208]
+    assert [group.slots for group in planned.groups] == [512, 8208]
 
 
 def test_an_operation_must_declare_its_rows_states_and_weights():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from attnc.runtime.genai_session import GenaiSession
-from attnc.verification.numpy_model import rotated
+from attnc.verification.numpy_rows import rotated
 from tests.support.masked import HEADS, Masked, largest_error, text
 
 TOKENS = text(12)
