@@ -85,7 +85,7 @@ def test_without_the_need_a_graph_that_cannot_check_its_mask_is_still_right():
         serving.batched(built("gemma3", capacity=128, logits="all"), prompts, [9, 9])
 
 
-@pytest.mark.parametrize(("name", "options"), [*FORMS, ("gemma3", {"form": "internal"})])
+@pytest.mark.parametrize(("name", "options"), FORMS)
 def test_speculation_gives_the_greedy_tokens_past_the_window(name, options, tmp_path):
     folder = built(name, capacity=128, needs=("speculation",), **options)
     assert abilities(folder)["speculation"]
@@ -128,6 +128,7 @@ def test_needs_that_cannot_be_met(snapshot):
         asked("gemma3", "engine", form="internal"),
         asked("gemma3", "engine", "beams"),
         asked("gemma3", "engine", "graph_capture", provider="cuda"),
+        asked("gemma3", "speculation", "beams"),
         asked("gemma3", "speculation", genai="0.15.2"),
         asked("qwen3_5_text", "engine"),
         asked("qwen3_5_text", "speculation"),

@@ -49,5 +49,5 @@ def _obstacles(
         yield "`--logits last` leaves out logits that genai reads"
     if need == "engine" and "append" in updates:
         yield "the Engine cannot batch a growing cache, which `beams` and the internal form have"
-    if need == "speculation" and "append" in updates and request.against_growing_rewind:
-        yield request.against_growing_rewind
+    if need == "speculation" and "append" in updates:
+        yield "a second turn corrupts a growing cache, which `beams` and the internal form have"
