@@ -7,10 +7,14 @@ import onnxruntime_genai as genai
 import pytest
 
 import attnc
+from attnc import manifest
+from attnc.runtime import images
+from attnc.runtime.genai_session import GenaiSession
 from tests.support import hybrid, prompts, serving
 from tests.support.built import assert_last_logits, built
 from tests.support.tiny import tiny
 from tests.support.tiny_tokenizer import PAD, STOP
+from tests.support.towers import reference, seeing
 
 BUILDS = {
     "plain": ("llama", {}),
@@ -89,6 +93,13 @@ def test_a_reply_that_stopped_must_not_run_again(build):
         generator.append_tokens(TURN)
 
 
+def test_a_stop_token_must_not_replace_a_prompt_of_one_token():
+    generator = started(folder_of("plain"), [20])
+    generate(generator, STOP)
+    with refused("a stop token in the place of the last token"):
+        generator.get_logits()
+
+
 def test_a_second_turn_with_speculation_is_right_or_an_error():
     """Whether its last token has run depends on whether that was a guess."""
     model, errors = serving.loaded(built("llama", needs=("speculation",))), 0
@@ -119,6 +130,60 @@ def test_a_rewind_within_what_is_held_is_right(build):
     generator.rewind_to(0)
     generator.append_tokens(TURN)
     assert_right(generator, build, TURN)
+
+
+def test_genai_corrupts_a_growing_cache_that_is_rewound_twice():
+    """Only genai can mend this. When it has, the limit can go, and speculation can use one."""
+    generator = started(folder := folder_of("growing"))
+    generator.rewind_to(4)
+    generator.rewind_to(3)
+    generator.append_tokens(TURN)
+    want = tiny("llama").logits(PROMPT[:3] + TURN)[-1]
+    assert np.abs(generator.get_logits()[0, -1] - want).max() > 0.1
+    assert any("rewound twice" in limit for limit in manifest.read(folder)["limits"])
+
+
+@pytest.mark.parametrize("build", ["plain", "growing", "media"])
+def test_generating_after_a_rewind_is_right_for_the_token_that_genai_keeps(build):
+    generator = started(folder_of(build))
+    generator.rewind_to(2)
+    generator.generate_next_token()
+    kept = PROMPT[:3]
+    assert_right(generator, build, kept + tiny(BUILDS[build][0]).greedy(kept, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dtype": "f16"}, {"provider": "cuda", "dtype": "f32"}, {"form": "internal"}],
+    ids=str,
+)
+def test_a_rewind_to_before_the_end_of_an_image_that_moved_the_positions(options, tmp_path):
+    checkpoint = seeing("qwen3_vl")
+    folder = attnc.compile(checkpoint.spec, tmp_path, capacity=128, **options).folder
+    entry, logits = manifest.read(folder)["contract"]["media"], reference(checkpoint)
+    media = images.made_up(entry, [6], np.random.default_rng(0))
+    ids = [20, 21, *images.placeholders(entry, *images.split(media, entry)), 22, 23]
+    end = len(ids) - ids[::-1].index(entry["image_token"])
+    session = GenaiSession(folder, threads=1, provider="cpu")
+
+    def rewound(*lengths):
+        session.reset()
+        session.step([ids], media)
+        generator = session.generator()
+        generator.append_tokens(TURN)
+        for length in lengths:
+            generator.rewind_to(length)
+            generator.append_tokens(TURN)
+        return generator.get_logits()[0, -1]
+
+    grows = "form" in options
+    for length in (1, end - 1):
+        with refused("cannot be rewound" if grows else "an image that was rewound"):
+            rewound(length)
+    if not grows:
+        close = {"atol": 0.05 if options.get("dtype") == "f16" else 1e-3, "rtol": 0}
+        np.testing.assert_allclose(rewound(end), logits(ids[:end] + TURN, media)[-1], **close)
+        np.testing.assert_allclose(rewound(0, 1), logits(TURN[:1] + TURN)[-1], **close)
 
 
 @pytest.mark.parametrize("build", ["ring", "gqa", "cuda", "recurrent", "recurrent and growing"])

@@ -53,8 +53,9 @@ def test_the_sample_gives_the_replies_of_attnc_run(folder, capsys):
         ("llama", {"needs": ("speculation",)}),
         ("gemma3", {}),
         ("lfm2", {}),
+        ("gemma4", {}),
     ],
-    ids=["plain", "growing", "speculation", "ring", "recurrent"],
+    ids=["plain", "growing", "speculation", "ring", "recurrent", "media"],
 )
 def test_the_chat_that_keeps_its_cache_gives_transformers_tokens(name, options, tmp_path):
     """Replies end at a stop token and at the limit, and the template keeps some and not others."""

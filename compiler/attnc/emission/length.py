@@ -20,6 +20,7 @@ _RING = (
     "--need rewind"
 )
 _RECURRENT = "a recurrent state cannot be rewound, so make a new generator"
+_IMAGE = "genai still counts the positions of an image that was rewound, so make a new generator"
 
 
 def keep_length(step: Step) -> None:
@@ -118,10 +119,21 @@ class _Recorder:
             "furthest": b("Max", reached, length),
             "stopped": b("Mul", length, 0),
         }
+        if "imaged" in old:
+            # From 0 on, every position is moved alike, which RoPE does not see.
+            earlier = b("Mul", old["imaged"], b("Min", step.start, 1))
+            new["imaged"] = b("Max", earlier, self._image_end(step))
         columns = [self._digits(new[field]) for field in record.fields]
         digits = b("Concat", *columns, axis=1) if len(columns) > 1 else columns[0]
         places = b.const([*range(record.width)], "i32")
         return b("Expand", places, b("Shape", digits)), digits
+
+    def _image_end(self, step: Step) -> Value:
+        """The slot after the step's last token whose axes differ, or else 0."""
+        b, axes = self._b, step.positions_by_axis(False)
+        most, least = (b(op, axes, [2], keepdims=0) for op in ("ReduceMax", "ReduceMin"))
+        ends = b("Add", step.per_row(step.start), b("Add", step.columns, 1))
+        return b("ReduceMax", b("Mul", b("Min", b("Sub", most, least), 1), ends), [1], keepdims=0)
 
     def _violations(
         self, step: Step, old: dict[Field, Value], held: Value, furthest: Value
@@ -137,8 +149,10 @@ class _Recorder:
             yield b("Mul", repeated, known), mistakes.AFTER_THE_STOP
         else:
             first = b("Gather", step.ids, b.const(0), axis=1)
-            alone = b("Equal", b("Mul", back, step.size), 1)
+            alone = b("Equal", b("Mul", b("Sub", held, start), step.size), 1)
             yield b("Mul", b.cast(alone, "i64"), self._is_stop(first)), mistakes.AFTER_THE_STOP
+        if "imaged" in old:
+            yield b("Max", b("Mul", b("Sub", old["imaged"], start), known), 0), _IMAGE
         if self._record.state.update == "replace":
             yield b("Max", back, 0), _RECURRENT
         elif rings := [state for state in step.plan.states if state.update == "ring"]:

@@ -20,6 +20,7 @@ AFTER_THE_STOP = (
     "genai has run a stop token in the place of the last token, so make a new generator. After a "
     "reply that a stop token ended, append without calling get_logits()"
 )
+_EITHER = f"this cache cannot be rewound, or {AFTER_THE_STOP}"
 PADDED = (
     "a row of the batch begins or ends with padding that genai takes for text, so pad on the "
     "right with the pad_token_id in genai_config.json"
@@ -57,7 +58,8 @@ def shape_checks(b: Builder, plan: Plan, size: Value, mask: Value | None) -> Ite
         held = b("Shape", past, start=2, end=3)
         back = b("Sub", b("Add", held, size), b("Shape", mask, start=1))
         yield require_zero(b, b("Max", b("Neg", back), 0), SKIPPED)
-        yield require_zero(b, b("Max", back, 0), AFTER_THE_STOP)
+        message = _EITHER if plan.abilities["rewind"] else AFTER_THE_STOP
+        yield require_zero(b, b("Max", back, 0), message)
     if markers := marker_inputs([name for name, _ in plan.model.switchable]):
         counts = [b("Shape", _marker(b, name)) for name in markers.values()]
         active = functools.reduce(lambda x, y: b("Add", x, y), counts)

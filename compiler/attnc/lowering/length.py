@@ -19,8 +19,9 @@ LENGTH_CHECK = "length_check"
 # Each type holds every whole number below this.
 _BASES: dict[StateType, int] = {"f32": 1 << 24, "f16": 1 << 11, "bf16": 1 << 8, "int8": 1 << 7}
 
-# Where the row ends; the furthest that it has reached; where a stop token that ran alone left it.
-Field = Literal["length", "furthest", "stopped"]
+# Where the row ends; the furthest that it has reached; where its last image ends, if that moved
+# its positions; where a stop token that ran alone left it.
+Field = Literal["length", "furthest", "imaged", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,12 @@ def plan_length(request: Request, states: Sequence[State]) -> tuple[LengthPlan, 
     layer = len(request.spec.model.layers)
     plan = LengthPlan(on=True, defers=defers, branches=request.may_branch)
     wraps = not recurrent and any(state.update == "ring" for state in caches)
-    wanted: dict[Field, bool] = {"length": True, "furthest": wraps, "stopped": defers}
+    wanted: dict[Field, bool] = {
+        "length": True,
+        "furthest": wraps,
+        "imaged": request.spec.model.spatial and not recurrent,
+        "stopped": defers,
+    }
     fields = tuple(field for field in wanted if wanted[field])
     if recurrent:
         # There it is zeroed, saved and restored with the states that it describes.

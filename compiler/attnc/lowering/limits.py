@@ -105,6 +105,9 @@ def _unchecked(request: Request, groups: Sequence[GroupPlan], length: LengthPlan
             "Only a step of several tokens checks that it follows the last one. A skipped token "
             "or a rewind too far goes unnoticed if the next step has one token."
         )
+    grows = any(planned.update == "append" for planned in groups)
+    if grows and request.io == "genai" and not request.against_growing_rewind:
+        yield Usual("genai corrupts a growing cache that is rewound twice with no step between.")
     if length.on:
         return
     if request.io == "genai":

@@ -142,7 +142,7 @@ def make_plan(spec: Spec, options: Options, layout: BrowserLayout | None = None)
         limits=(
             *limits.known_limits(request, groups, length),
             *expert_limits(lowered),
-            *tower_limits(request),
+            *(() if length.on else tower_limits(request)),
             *largest.described(capacity),
             *(layout.limits(lowered) if layout else ()),
         ),
