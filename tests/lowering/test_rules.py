@@ -14,6 +14,7 @@ CONTRIB = {"contrib": True}
 # A model and a build on which each rule has something to do, where the usual ones have not.
 SPECIAL = {
     "paired_latents": ("deepseek_v3", CUDA),
+    "joint_norms": ("gemma4", CUDA),
     "window_tiles": ("gemma3.kv", CUDA),
     "fused_experts": ("qwen3_moe", CUDA),
     "fused_convolution": ("lfm2", CUDA | CONTRIB),

@@ -63,6 +63,14 @@ def test_run_builds_beside_a_model_of_another_kind(other, tmp_path, monkeypatch)
     assert manifest.read("out/llama-run")["contract"]["quant"] == "none"
 
 
+def test_run_keeps_a_build_that_takes_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = attnc.compile(spec := tiny("gemma4").spec).folder
+    before = contents(folder)
+    attnc.Chat(spec, text_only=True)
+    assert contents(folder) == before
+
+
 def test_an_edited_config_is_saved_before_it_is_replaced(handmade, finished):
     config = finished / "genai_config.json"
     own = config.read_text()

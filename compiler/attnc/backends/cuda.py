@@ -76,6 +76,7 @@ CUDA = Backend(
         "no_memory_pattern",
         "lean_step",
         "narrow_norms",
+        "joint_norms",
         "folded_heads",
         "window_tiles",
         "causal_prefill",

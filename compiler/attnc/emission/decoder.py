@@ -145,9 +145,11 @@ class _ProgramEmitter:
             self.emitter.convert(self._rows(x, last_only and i == 0), x, instruction.compute)
             for i, x in enumerate(instruction.inputs)
         )
-        if isinstance(instruction.op, PackedAttend):
-            product, _ = self.emitter.weights.fused(instruction.op.query, first)
-            return Projections(product, packed=True)
+        if isinstance(op := instruction.op, PackedAttend):
+            product, members = self.emitter.weights.fused(op.query, first)
+            if op.norms:
+                product = self.emitter.joint_norm(product, members, op.norms, instruction.compute)
+            return Projections(product, packed=True, normed=bool(op.norms))
         key, value = rest or (None, None)
         return Projections(first, key, value, last_only)
 

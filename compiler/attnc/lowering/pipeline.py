@@ -14,7 +14,7 @@ from attnc.lowering.convolutions import FUSED_CONVOLUTION
 from attnc.lowering.embedding import HOST_EMBEDDING
 from attnc.lowering.experts import FUSED_EXPERTS, capture_obstacle, expert_limits, expert_warnings
 from attnc.lowering.fp4_experts import FP4_EXPERTS
-from attnc.lowering.fusion import pack_attention
+from attnc.lowering.fusion import JOINT_NORMS, pack_attention
 from attnc.lowering.int8_cache import scales_file
 from attnc.lowering.last_token import LAST_QUERY, slice_last_token
 from attnc.lowering.layouts import BrowserLayout
@@ -70,6 +70,7 @@ RULES = (
     _NO_MEMORY_PATTERN,
     _LEAN_STEP,
     NARROW_NORMS,
+    JOINT_NORMS,
     SKIP_NORMS,
     FUSED_CLIPS,
 )

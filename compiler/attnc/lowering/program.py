@@ -26,10 +26,14 @@ class Copy:
 
 @dataclass(frozen=True)
 class PackedAttend:
-    """An `Attend` whose one input is multiplied by the product that holds exactly Q, K and V."""
+    """An `Attend` whose one input is multiplied by the product that holds exactly Q, K and V.
+
+    `query` is that product's first linear. Any `norms` are those of the heads of Q, K and V.
+    """
 
     attend: p.Attend
     query: p.Tensor
+    norms: tuple[p.Norm, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ def same_kind(previous: manifest.Manifest, plan: Plan) -> bool:
     return (
         _same_precision(previous, plan)
         and (old["provider"], old["io"]) == (plan.target.provider, plan.io)
+        and bool(old["media"]) == bool(model.media)
         and "layout" not in previous
         and [*map(last_name, had)] == [*map(last_name, wanted)]
         and previous.get("switchable_adapters", {}).keys() == dict(model.switchable).keys()

@@ -19,7 +19,7 @@ class Projections:
     """A layer's Q, K and V before rotation, each with a row for each token.
 
     A layer that borrows has no K and V. With `last_only`, Q has only each sequence's last token.
-    With `packed`, `query` holds all three side by side.
+    With `packed`, `query` holds all three side by side, and has been `normed` head by head.
     """
 
     query: Value
@@ -27,6 +27,7 @@ class Projections:
     value: Value | None = None
     last_only: bool = False
     packed: bool = False
+    normed: bool = False
     sinks: Value | None = None
 
 
@@ -69,11 +70,13 @@ def split_heads(
     """
     b, rope, size = step.b, step.shared(Rope), group.head_dim
 
-    def of_one(rows: Value, *sizes: int) -> Value:
-        value = b("Reshape", rows, [-1, *sizes])
+    def stated(value: Value, *sizes: int) -> Value:
         if step.single:  # so that ORT can reuse the buffers of what follows
             value.element, value.shape = step.plan.target.dtype, ("batch", *sizes)
         return value
+
+    def of_one(rows: Value, *sizes: int) -> Value:
+        return stated(b("Reshape", rows, [-1, *sizes]), *sizes)
 
     def cut(rows: Value, count: int, order: Order, one: bool = single) -> Heads:
         if one:
@@ -101,7 +104,13 @@ def split_heads(
         if orders == ("head", "head") and not step.readback_waits:
             both, values = parted(cut(given.query, sum(counts), "head"), sum(counts[:2]), counts[2])
             return [*parted(rotated(both), *counts[:2]), values]
-        query, key, value = b.several("Split", 3, given.query, [n * size for n in counts], axis=1)
+        rows = given.query
+        if given.normed and step.single and rope.rotates_packed(group):
+            turned = rope.rotate_packed(of_one(rows, sum(counts), size), group)
+            rows, rotate = of_one(stated(turned, sum(counts), size), sum(counts) * size), False
+        query, key, value = b.several("Split", 3, rows, [n * size for n in counts], axis=1)
+        for part, count in zip((query, key, value), counts, strict=True):
+            stated(part, count * size)
         given = replace(given, query=query, key=key, value=value)
     with b.scope("query"):
         last = given.last_only and not step.single

@@ -19,6 +19,25 @@ class Rope(Shared):
             return x
         return rotated(self.b, x, self._tables(rope, last_only), rope, heads, group.head_dim)
 
+    def rotates_packed(self, group: Group) -> bool:
+        """Whether an angle of zero leaves a head as it is, and a token has one position."""
+        rope = group.rope
+        return bool(rope and rope.scale == 1 and not (rope.axes and self._step.plan.model.spatial))
+
+    def rotate_packed(self, x: Value, group: Group) -> Value:
+        """`x` is a token's Q, K and V as [rows, heads, head_dim], whose heads pass for tokens."""
+        assert group.rope
+        return rotated(self.b, x, self._packed_tables(group), group.rope, 1, group.head_dim)
+
+    @once
+    def _packed_tables(self, group: Group) -> tuple[Value, Value]:
+        b, step, rope = self.b, self._step, group.rope
+        assert rope
+        turning = [[1.0]] * (group.heads + group.kv_heads) + [[0.0]] * group.kv_heads
+        frequencies = b("Mul", b.const(turning, "f32"), b.const(list(rope.frequencies), "f32"))
+        positions = b("Unsqueeze", b.cast(step.position_ids(False), "f32"), [-1])
+        return _of_angles(b, rope, b("Mul", positions, frequencies), step.plan.target.dtype)
+
     @once
     def _tables(self, rope: Rotation, last_only: bool) -> tuple[Value, Value]:
         step = self._step
@@ -46,7 +65,10 @@ def tables_by_axis(
 
 def _tables(b: Builder, rope: Rotation, positions: Value, element: Element) -> tuple[Value, Value]:
     angles = b("Mul", positions, b.const(list(rope.frequencies), "f32"))
+    return _of_angles(b, rope, angles, element)
 
+
+def _of_angles(b: Builder, rope: Rotation, angles: Value, element: Element) -> tuple[Value, Value]:
     def table(op: str) -> Value:
         value = b(op, angles)
         if rope.scale != 1:

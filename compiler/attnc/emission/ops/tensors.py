@@ -90,6 +90,28 @@ class TensorEmitter:
                 self._angles[key] = rope.tables(self.b, rotation, row, element)
         return self._angles[key]
 
+    def joint_norm(
+        self, x: Value, members: Sequence[p.Tensor], norms: Sequence[p.Norm], element: Element
+    ) -> Value:
+        """One RMS norm over the heads of linears that lie side by side in `x`."""
+        b, per = self.b, norms[0].per
+
+        def scales() -> Value:
+            vector, one = self.weights.vector, b.const(1.0, "f32")
+            own = (vector(n.weight, "f32", n.offset) if n.weight else one for n in norms)
+            each = (  # CUDA misreads a scale that has fewer axes than its input
+                b("Expand", scale, [1, member.width // per, per])
+                for scale, member in zip(own, members, strict=True)
+            )
+            joined = b("Concat", *each, axis=1)
+            return joined if element == "f32" else b.cast(joined, element)
+
+        width = sum(member.width for member in members)
+        scale = b.folded(tuple(members), f"{scope_of(members[0])}/scales", scales)
+        heads = b("Reshape", x, [-1, width // per, per])
+        heads = b("RMSNormalization", heads, scale, axis=-1, epsilon=float(norms[0].eps))
+        return b("Reshape", heads, [-1, width])
+
     def _operand(self, source: p.Tensor, value: Value | None, element: Element) -> Value:
         if value:
             return self.convert(value, source, element)
