@@ -109,13 +109,12 @@ def test_explain_estimates_a_step(name, step, options, tmp_path):
     traces = trace(folder, *steps)
     # A growing cache is there twice in a step. The trace counts both as caches.
     peak = max(traced.peak + traced.caches for traced in traces) - told["caches"]
+    second = max(traced.caches for traced in traces) - told["caches"]
     assert told["peak"] == pytest.approx(peak, rel=0.15)
 
     if "logits" not in options:  # which the sum below would count twice
-        reserved = sum(traced.peak for traced in trace(folder, *steps, arena=True))
-        # A fused expert layer's scratch is several buffers, which may take one region more.
-        slack = 1.05 * GIB if name in ("qwen3-moe", "gpt-oss") else GIB / 16
-        assert told["reserved"] == pytest.approx(reserved, rel=0.2, abs=slack)
+        reserved = second + sum(traced.peak for traced in trace(folder, *steps, arena=True))
+        assert told["reserved"] == pytest.approx(reserved, rel=0.2, abs=GIB / 16)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from attnc.targets import table
 from tests.releases import jobs
 from tests.releases.installed import GENAI, NEWEST, PINS, needs_releases, on_cpu, wheel_folder
 from tests.releases.models import TOLERANCE, compiled, worst_error
+from tests.releases.towers import TYPES
 from tests.support import serving
 from tests.support.tiny import make, tiny
 
@@ -58,6 +59,7 @@ _ROWS = [
     name
     for name, capability in table.CAPABILITIES.items()
     if capability.product == "genai" and capability.rows[0].basis == "measured"
+    if name not in TYPES  # test_towers.py has those
 ]
 
 

@@ -16,7 +16,8 @@ pytestmark = needs_releases
 @pytest.mark.parametrize("capability", TYPES)
 def test_a_type_starts_at_the_release_that_its_row_names(capability, tmp_path):
     checkpoint = seeing(TYPES[capability])
-    folder = attnc.compile(checkpoint.spec, tmp_path, capacity=1024, without=["ring"]).folder
+    without = ["ring", "length_check"]  # each would ask for a later release
+    folder = attnc.compile(checkpoint.spec, tmp_path, capacity=1024, without=without).folder
     first = str(table.CAPABILITIES[capability].rows[0].since)
 
     def works_in(version):

@@ -42,10 +42,11 @@ def test_tiles_of_slots(long_cache, pin):
 
 
 @pytest.mark.parametrize("pin", PINS)
-def test_long_4_bit_blocks(wide_mlp, tmp_path, pin):
-    built = attnc.compile(wide_mlp.spec, tmp_path, ort=pin, quant="int4_small", capacity=64)
+def test_long_blocks(wide_mlp, tmp_path, pin):
+    built = attnc.compile(wide_mlp.spec, tmp_path, ort=pin, quant="int4", capacity=64)
     quantised = (item for item in built._plan.storage.items if isinstance(item, Quantised))
-    assert {(4, 128, 640), (4, 128, 1152)} <= {(i.bits, i.block, i.columns) for i in quantised}
+    packings = {(i.bits, i.block, i.columns) for i in quantised}
+    assert {(4, 64, 640), (8, 128, 640), (8, 128, 1152)} <= packings
     plan, ids = built._plan, wide_mlp.tokens(21)
     rounded, read = (
         dequantised(built.folder, plan.storage),

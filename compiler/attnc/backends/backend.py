@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from attnc.backends.kernels import Call, GqaUse, Prediction
-from attnc.backends.memory import Operation
+from attnc.backends.memory import Operation, Scratch
 from attnc.options import Provider
 from attnc.targets.target import Target
 
@@ -76,7 +76,7 @@ class Backend:
     # Why standard operators would serve that use better than GroupQueryAttention, if they would.
     against_gqa: Callable[[Target, GqaUse], Iterable[str]]
     # The bytes that a node's kernel allocates for itself on a separate device.
-    scratch: Callable[[Target, Operation], int]
+    scratch: Callable[[Target, Operation], Scratch]
     # What a graph cannot detect here, given whether it has fixed buffers.
     limits: Callable[[Target, bool], Iterable[str]]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from attnc.backends import kernels
 from attnc.backends.backend import Backend, Preference
+from attnc.backends.memory import Scratch
 from attnc.targets.target import Target
 
 _ONE_KERNEL = kernels.Prediction(kernels.CPU, "the cpu provider has one kernel")
@@ -81,6 +82,6 @@ CPU = Backend(
     predict=lambda target, call: _ONE_KERNEL,
     predict_gqa=lambda target, call: _ONE_KERNEL,
     against_gqa=_against_gqa,
-    scratch=lambda target, operation: 0,
+    scratch=lambda target, operation: Scratch(),
     limits=lambda target, fixed: (),
 )

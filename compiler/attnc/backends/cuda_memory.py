@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from attnc.backends.cuda_kernels import predict, predict_gqa
 from attnc.backends.kernels import EFFICIENT, UNFUSED, XQA, Call
-from attnc.backends.memory import Operation
+from attnc.backends.memory import Operation, Scratch
 from attnc.options import DTYPE_BYTES
 from attnc.targets.target import Target
 
@@ -15,22 +16,23 @@ _MOST_DEQUANTISED = 256 << 20  # bytes
 _MOST_TUNED = 8192  # tokens
 
 
-def scratch(target: Target, operation: Operation) -> int:
+def scratch(target: Target, operation: Operation) -> Scratch:
     op, attributes, inputs, _ = operation
     assert inputs[0]
     if op == "MatMulNBits" and math.prod(inputs[0].shape[:-1]) > 1:
         symmetric = not any(inputs[3:])
         tiled = attributes["block_size"] == 32 and attributes["N"] * attributes["bits"] % 256 == 0
         if symmetric and tiled and target.supports("weight_only_gemm"):
-            return 0
+            return Scratch()
         whole = int(attributes["N"] * attributes["K"]) * DTYPE_BYTES[target.dtype]
-        return min(whole, _MOST_DEQUANTISED)
+        return Scratch([min(whole, _MOST_DEQUANTISED)])
     if op in ("MoE", "QMoE"):
         return _experts(target, operation)
-    return _attention(target, operation) if op in ("Attention", "GroupQueryAttention") else 0
+    attends = op in ("Attention", "GroupQueryAttention")
+    return Scratch([*_attention(target, operation)] if attends else ())
 
 
-def _experts(target: Target, operation: Operation) -> int:
+def _experts(target: Target, operation: Operation) -> Scratch:
     """The first step of each length also tunes the kernel, on a copy of the first projection."""
     op, attributes, (x, _, up, scales, *_), _ = operation
     assert x and up
@@ -43,12 +45,13 @@ def _experts(target: Target, operation: Operation) -> int:
     tuning = weights + min(tokens, _MOST_TUNED) * each
     if op == "QMoE" and scales:
         tuning += 3 * math.prod(scales.shape) * number
-    if bits == 4 and attributes.get("activation_type") == "swiglu":
+    integers = bits == 4 and "quant_type" not in attributes
+    if integers and attributes.get("activation_type") == "swiglu":
         each += attributes["k"] * first * 8  # two partial sums in f32
-    return int(max(tuning, tokens * each))
+    return Scratch([int(tokens * each)], int(tuning))
 
 
-def _attention(target: Target, operation: Operation) -> int:
+def _attention(target: Target, operation: Operation) -> Iterator[int]:
     op, attributes, inputs, outputs = operation
     number = DTYPE_BYTES[target.dtype]
     padded = [*inputs, *[None] * 11]  # for the optional ones
@@ -81,21 +84,21 @@ def _attention(target: Target, operation: Operation) -> int:
         scores=outputs > 3 and op == "Attention",
     )
     kernel = (predict if op == "Attention" else predict_gqa)(target, call).kernel
-    result, total = rows * heads * queries * width, 0
+    result = rows * heads * queries * width
     if op == "GroupQueryAttention":
-        total += result * number  # the rotated queries
+        if attributes.get("do_rotary") or key is None:
+            yield result * number  # the queries, rotated or unpacked
         if past and past.element != target.dtype and kernel != XQA:
-            total += 2 * math.prod(past.shape) * number  # an int8 cache, dequantised
+            yield 2 * math.prod(past.shape) * number  # an int8 cache, dequantised
         if attributes.get("sliding_window_cache"):
             keys += queries
-            total += 2 * rows * kv_heads * keys * width * number
+            yield from [rows * kv_heads * keys * width * number] * 2
     elif (len(query.shape) == 3) == (kernel == UNFUSED):
-        total += 2 * result * number  # the queries and the result, in the kernel's own layout
+        yield from [result * number] * 2  # the queries and the result, in the kernel's own layout
     if mask and mask.element == "bool":
-        total += math.prod(mask.shape) * number
+        yield math.prod(mask.shape) * number
     if kernel == UNFUSED:
-        total += rows * heads * queries * keys * (4 + number)  # the scores and their softmax
+        yield rows * heads * queries * keys * (4 + number)  # the scores and their softmax
     elif kernel == EFFICIENT:
-        total += 4 * result if width > _WIDEST_HEAD_IN_REGISTERS else 0
-        total += 2 * rows * heads * keys * width * number if heads != kv_heads else 0
-    return int(total)
+        yield from [rows * heads * keys * width * number] * 2 * (heads != kv_heads)
+        yield 4 * result * (width > _WIDEST_HEAD_IN_REGISTERS)

@@ -19,3 +19,10 @@ class Operation(NamedTuple):
     attributes: Mapping[str, Any]
     inputs: Sequence[Sized | None]
     outputs: int
+
+
+class Scratch(NamedTuple):
+    """The buffers that a kernel holds as it runs, and the bytes for `tuning` itself before that."""
+
+    sizes: Sequence[int] = ()
+    tuning: int = 0

@@ -76,10 +76,12 @@ def _inputs(plan: Plan, decoder: Graph, past: int, length: int) -> dict[Value, T
 
 @dataclass(eq=False)
 class _Buffer:
-    """A `bound` one is the caller's, and lies outside the arena."""
+    """A `bound` one is the caller's, and lies outside the arena. So does one that is `loaded`."""
 
     bytes: int
     bound: bool = False
+    loaded: bool = False
+    on_stream: bool = True
     holders: int = 0
     chunk: Chunk | None = None
 
@@ -110,6 +112,7 @@ class _Run:
         self._results |= {value: value.name for value in graph.outputs}
         for held in (*self._graph(graph, given), *given.values()):
             self._release(held)
+        self.arena.end_run()
 
     def _graph(self, graph: Graph, outer: Mapping[Value, _Held]) -> list[_Held]:
         """Its outputs, which the caller must let go."""
@@ -118,12 +121,12 @@ class _Run:
         for constant in graph.inline:
             assert constant.value.element
             own[constant.value] = _Held(
-                Tensor.of(constant.data, constant.value.element), _Buffer(0)
+                Tensor.of(constant.data, constant.value.element), _Buffer(0, loaded=True)
             )
         for value in graph.stored:
             assert value.element
             sizes = tuple(n for n in value.shape or () if isinstance(n, int))
-            own[value] = _Held(Tensor(sizes, value.element), _Buffer(0))
+            own[value] = _Held(Tensor(sizes, value.element), _Buffer(0, loaded=True))
         made, scope = set(), ChainMap(own, dict(outer))
         nodes = [*_without_repeats(graph)]
         reads = {id(node): list(dict.fromkeys(_read_by(node))) for node in nodes}
@@ -161,8 +164,8 @@ class _Run:
                 f"a step's memory cannot be estimated: `{node.name}` depends on the step's data",
                 hint="leave out `--step`",
             ) from None
-        # What is made of weights alone is made once, as the model loads.
-        loaded = node.op == "Cast" and held[0].tensor.bytes and not held[0].buffer.holders
+        # What is made of constants alone is made once, as the model loads.
+        loaded = all(each.buffer.loaded for each in held if each)
         outputs = []
         for index, (value, tensor) in enumerate(zip(node.outputs, tensors, strict=True)):
             if value is None:
@@ -170,13 +173,14 @@ class _Run:
             result = self._results.get(value)
             free = loaded or result in self._replaced or index in _IN_PLACE.get(node.op, ())
             shared = node.op in _VIEWS or value in unwritten
-            buffer = (
-                held[0].buffer if shared else _Buffer(0 if free else tensor.bytes, bool(result))
-            )
+            own = _Buffer(0 if free else tensor.bytes, bool(result), loaded)
+            buffer = held[0].buffer if shared else own
             outputs.append((value, self._hold(_Held(tensor, buffer))))
         operation = Operation(node.op, node.attributes, inputs, len(node.outputs))
-        scratch = _Buffer(self._plan.backend.scratch(self._plan.target, operation))
-        self._release(self._hold(_Held(held[0].tensor, scratch)))
+        sizes, tuning = self._plan.backend.scratch(self._plan.target, operation)
+        for buffers in [_Buffer(tuning, on_stream=False)], map(_Buffer, sizes):
+            for scratch in [self._hold(_Held(held[0].tensor, buffer)) for buffer in buffers]:
+                self._release(scratch)
         return outputs
 
     def _branch(self, node: Node, condition: Tensor) -> Graph:
@@ -192,7 +196,8 @@ class _Run:
             self._live += buffer.bytes
             self._bound += buffer.bytes * buffer.bound
             self.peak, self.bound = max(self.peak, self._live), max(self.bound, self._bound)
-            buffer.chunk = None if buffer.bound else self.arena.allocate(buffer.bytes)
+            if not buffer.bound:
+                buffer.chunk = self.arena.allocate(buffer.bytes, on_stream=buffer.on_stream)
         return held
 
     def _release(self, held: _Held) -> None:
@@ -219,9 +224,14 @@ def _without_repeats(graph: Graph) -> Iterator[Node]:
 
 
 def _fused_away(graph: Graph) -> Iterator[Value | None]:
-    """Values that ORT never writes: it fuses x * sigmoid(x), and its product with a known shape."""
+    """Values that ORT never writes: it fuses x * sigmoid(x), and its product with a known shape.
+
+    Gelu writes over an input whose shape is known.
+    """
     sigmoids = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "Sigmoid"}
     for node in graph.nodes:
+        if node.op == "Gelu" and (x := node.inputs[0]) and x.shape:
+            yield node.outputs[0]
         if node.op == "Mul" and (x := node.inputs[0]) and sigmoids.get(node.inputs[1]) is x:
             yield node.inputs[1]
             if x.shape:

@@ -123,8 +123,9 @@ class Node:
         """An estimate of the bytes that it reads and writes on the device, weights aside."""
         if not self.launches:
             return 0
-        if self.op == "TensorScatter" and not any(e.kind == "copy" for e in self.events):
-            return 2 * self.inputs[1].bytes
+        updates = {"TensorScatter": 1, "ScatterElements": 2}.get(self.op)
+        if updates and not any(e.kind == "copy" for e in self.events):  # it writes in place
+            return 2 * self.inputs[updates].bytes
         written = sum(tensor.bytes for tensor in self.outputs)
         if self.op in _SELECTING:
             return 2 * written
