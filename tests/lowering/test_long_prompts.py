@@ -14,6 +14,8 @@ from tests.support.adapters import tuned
 from tests.support.tiny import tiny
 
 SHORTEST = 24
+# Long and short turns, with tokens between them that read what each has cached.
+ENDS = np.cumsum([SHORTEST - 1, 1, SHORTEST, 1, 1, 5, SHORTEST + 3, 1])
 
 
 @pytest.fixture
@@ -22,9 +24,7 @@ def early(monkeypatch):
 
 
 def conversation(session, ids):
-    """Long and short turns, with tokens between them that read what each has cached."""
-    ends = np.cumsum([SHORTEST - 1, 1, SHORTEST, 1, 1, 5, SHORTEST + 3, 1])
-    return np.array([session.step([turn.tolist()])[0] for turn in np.split(ids, ends)[:-1]])
+    return np.array([session.step([turn.tolist()])[0] for turn in np.split(ids, ENDS)[:-1]])
 
 
 def assert_alike(found, expected):
@@ -54,7 +54,6 @@ def _wide(*cases):
             ("gemma4", {}),
             ("gemma4", {"contrib": False}),
             ("gpt2", {"dtype": "f16"}),
-            ("qwen3_5", {}),
             *(("llama", {"form": form}) for form in ("internal", "external", "gqa")),
         ),
     ],
@@ -68,6 +67,16 @@ def test_only_long_steps_change_and_only_by_rounding(early, tmp_path, name, opti
         np.testing.assert_array_equal(found[:2], expected[:2])
     assert (found[2] != expected[2]).any()
     assert_alike(found, expected)
+
+
+@pytest.mark.matrix
+def test_a_delta_net_gains_a_quarter_of_its_own_error(early, tmp_path):
+    """The tiny one magnifies any rounding about threefold, that of 4 bits too."""
+    model = tiny("qwen3_5")
+    ids = np.array(model.tokens(100))
+    found, short = (conversation(GenaiSession(f), ids) for f in both(model, tmp_path))
+    exact = np.asarray(model.logits(ids.tolist()))[ENDS - 1]
+    assert 0 < np.std((found - short)[2:]) < 0.25 * np.std((short - exact)[2:])
 
 
 def test_a_batch_counts_all_its_rows_unless_it_decodes(early, tmp_path):
