@@ -111,6 +111,14 @@ def test_an_mlp_with_outliers_gets_8_bits(quant):
     assert found == [[4, 4], [4, 8], [8, 8]]
 
 
+@pytest.mark.parametrize("quant", ["int4", "int8_fast"])
+def test_the_worst_outliers_stay_off_the_integer_product(quant):
+    storage = with_outliers(quant, {layer: 20 + layer for layer in range(27)})
+    downs = [p.matrix for t, p in storage.products.items() if "down_proj" in t.op.weight.name]
+    in_blocks = [isinstance(m, Quantised) and not m.row_scales for m in downs]
+    assert in_blocks == [False] * 18 + [True] * 9 + [False]  # a twentieth of the weights
+
+
 def test_int4_small_spends_its_budget_on_the_worst_outliers():
     storage = with_outliers("int4_small", {layer: 100 + layer for layer in range(28)})
     assert (mlp_of(storage, 0), mlp_of(storage, 26)) == ([(4, 64), (4, 32)], [(8, 128)] * 2)

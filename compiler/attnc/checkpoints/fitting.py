@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from attnc.checkpoints import scales
 from attnc.checkpoints.adapters import open_weights
 from attnc.checkpoints.outliers import outliers
 from attnc.diagnostics import error, warning
+from attnc.ir.program import Weight
 from attnc.lowering.int8_cache import scales_file, with_scales
 from attnc.lowering.mlps import mlps
 from attnc.lowering.plan import Plan
@@ -20,11 +22,21 @@ MOST_CACHE_DIVERGENCE = 0.025
 
 
 def fitted(plan: Plan, checkpoint: Path) -> Plan:
-    """With the scales of its int8 cache, and with its 4-bit weights laid out to suit the data."""
+    """With the scales of its int8 cache, and its quantised weights laid out to suit the data."""
+    plan, mean_squares = _calibrated(plan, checkpoint)
+    if not (coarse := plan.storage.coarse):
+        return plan
+    ups = {up for before, _ in mlps(plan.model.decoder) for up in before}
+    parts = [part for matrix in coarse for part in matrix.parts if part.weight in ups]
+    findings = Findings(outliers(open_weights(checkpoint, plan.model), parts), mean_squares)
+    return replace(plan, storage=refitted(plan.storage, plan.model, findings))
+
+
+def _calibrated(plan: Plan, checkpoint: Path) -> tuple[Plan, Mapping[Weight, Sequence[float]]]:
     path, model, rounded = plan.scales_file, plan.model, plan.storage.rounded_to_4_bits
     int8_cache = any(planned.int8 for planned in plan.groups)
     if not (int8_cache or rounded):
-        return plan
+        return plan, {}
     found, problem = None, f"there is no `{path}`"
     if path.exists():
         found = scales.read_calibration(path)
@@ -39,15 +51,7 @@ def fitted(plan: Plan, checkpoint: Path) -> Plan:
     elif not found and (path.exists() or path != scales_file(plan.spec.path, None)):
         told = warning(f"the weights are not calibrated, since {problem}", hint=scales.AGAIN)
         plan = replace(plan, warnings=(*plan.warnings, told))
-    if not rounded:
-        return plan
-    ups = {up for before, _ in mlps(model.decoder) for up in before}
-    parts = [part for matrix in rounded for part in matrix.parts if part.weight in ups]
-    findings = Findings(
-        outliers(open_weights(checkpoint, model), parts),
-        scales.mean_squares(path, found, model) if found else {},
-    )
-    return replace(plan, storage=refitted(plan.storage, model, findings))
+    return plan, scales.mean_squares(path, found, model) if found and rounded else {}
 
 
 def require_faithful_cache(plan: Plan, found: scales.Calibration) -> None:

@@ -30,6 +30,8 @@ _SMALL_BUDGET = 5
 # An MLP with a neuron this many times as strong as the mean makes or cancels huge activations. Its
 # down projection needs 8 bits and, from the second figure on, so do the matrices before it.
 _OUTLIER, _EXTREME_OUTLIER = 12, 64
+# The share of all weights that may stay off the integer product, which is far faster, for that.
+_MOST_IN_BLOCKS = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Packing:
     A `symmetric` block has no zero point: its middle code is 0, and its scale has a sign. With a
     `residue`, what the codes leave out is packed the same way, and read only where it matters.
     `exact` codes hold MXFP4 values without rounding. `integer` rows have one scale each, and
-    `block` is the run of inputs that is rotated together.
+    `block` is the run of inputs that is rotated together. With `huge_inputs`, the matrix stays off
+    the integer product, where one scale for a whole token would round the rest away.
     """
 
     bits: int
@@ -48,6 +51,7 @@ class Packing:
     residue: bool = False
     exact: bool = False
     integer: bool = False
+    huge_inputs: bool = False
     kept: Kept | None = None  # the checkpoint's own integers
 
     @property
@@ -117,6 +121,10 @@ def choose_packings(
                 model, {w: p for w, p in wider.items() if w not in stacks}, packings
             )
         packings |= wider
+    if target.quant in (*FOUR_BIT_QUANTS, "int8_fast") and not weight_only:
+        for down in _with_huge_inputs(model, outliers or {}):
+            if down not in overrides and packings[down].bits == 8:
+                packings[down] = replace(_long_bytes(columns[down]), huge_inputs=True)
     for head in _split_heads(model, target):
         if head not in overrides:
             block = 64 if _takes_long_blocks(columns[head], table=True) else 32
@@ -197,7 +205,11 @@ def _packing(
                 return Packing(4, block, symmetric=True)
     if target.quant not in FOUR_BIT_QUANTS:
         return Packing(8, 32)
-    # Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too.
+    return _long_bytes(columns)
+
+
+def _long_bytes(columns: int) -> Packing:
+    """Beside 4-bit errors, those of long 8-bit blocks do not count. Padding would be read too."""
     blocks = (n for n in (128, 64) if columns >= _LONG_BLOCKS_FROM and columns % n == 0)
     return Packing(8, next(blocks, 32), symmetric=True)
 
@@ -260,6 +272,14 @@ def _with_outliers(model: Model, outliers: Mapping[Weight, float]) -> Iterator[W
             yield down
         if strength >= _EXTREME_OUTLIER:
             yield from ups
+
+
+def _with_huge_inputs(model: Model, outliers: Mapping[Weight, float]) -> Iterator[Weight]:
+    downs = {down for _, down in mlps(model.decoder)}
+    left = _MOST_IN_BLOCKS * sum(math.prod(weight.shape) for weight in model.weights)
+    for weight in filter(downs.__contains__, _with_outliers(model, outliers)):
+        if (left := left - math.prod(weight.shape)) >= 0:
+            yield weight
 
 
 def _can_be_looked_up(columns: int, block: int) -> bool:

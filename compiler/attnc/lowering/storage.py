@@ -186,9 +186,15 @@ class Storage:
 
     @property
     def rounded_to_4_bits(self) -> list[Quantised]:
-        """The matrices that the checkpoint's outliers and a calibration bear on."""
+        """The matrices that a calibration bears on."""
         matrices = {id(p.matrix): p.matrix for p in self.products.values()}.values()
         return [m for m in matrices if isinstance(m, Quantised) and m.bits == 4 and not m.kept]
+
+    @property
+    def coarse(self) -> list[Quantised | IntegerRows]:
+        """The matrices that the checkpoint's outliers bear on."""
+        rows = (item for item in self.items if isinstance(item, IntegerRows))
+        return [*self.rounded_to_4_bits, *rows]
 
     @property
     def calibrated(self) -> bool:
@@ -388,7 +394,8 @@ class _Layout:
             equalised = inner and not self._backend.costly_launches
             spread = Blob(f"{name}:spread", "f32", (1, columns)) if equalised else None
             matrix = replace(matrix, mean_squares=self._mean_squares[weight], spread=spread)
-        if inner and self._has_4_bits and self._backend.quantised_in_f32:
+        converted = inner and self._has_4_bits and not packing.huge_inputs
+        if converted and self._backend.quantised_in_f32:
             matrix = replace(matrix, row_scales=Blob(f"{name}:row_scales", "f32", (rows,)))
         self.items[name] = matrix
         return matrix
