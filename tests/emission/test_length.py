@@ -143,6 +143,25 @@ def test_genai_corrupts_a_growing_cache_that_is_rewound_twice():
     assert any("rewound twice" in limit for limit in manifest.read(folder)["limits"])
 
 
+@pytest.mark.parametrize("lengths", [[4, 3], [len(PROMPT)], [4, 4, 2]], ids=str)
+def test_attnc_s_own_session_rewinds_a_growing_cache_once(lengths):
+    session = GenaiSession(folder_of("growing"), threads=1)
+    session.step([PROMPT])
+    for length in lengths:
+        session.rewind(length)
+    want = tiny("llama").logits(PROMPT[:length] + TURN)[-1]
+    np.testing.assert_allclose(session.step([TURN])[0], want, atol=1e-3)
+
+
+def test_it_goes_on_after_refusing_a_rewind_that_genai_cannot_make(tmp_path):
+    model = tiny("gemma4-e")
+    session = GenaiSession(attnc.compile(model.spec, tmp_path, form="internal").folder, threads=1)
+    session.step([PROMPT])
+    with pytest.raises(attnc.AttncError, match="cannot rewind this cache"):
+        session.rewind(3)
+    np.testing.assert_allclose(session.step([TURN])[0], model.logits(PROMPT + TURN)[-1], atol=1e-3)
+
+
 @pytest.mark.parametrize("build", ["plain", "growing", "media"])
 def test_generating_after_a_rewind_is_right_for_the_token_that_genai_keeps(build):
     generator = started(folder_of(build))

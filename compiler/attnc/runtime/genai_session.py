@@ -87,6 +87,8 @@ class GenaiSession:
                 self._adapter = genai().Adapters(self.model), adapter
                 self._adapter[0].load(str(file), adapter)
         self._generator: Any = None
+        self._grows = not self.config.get("search", {}).get("past_present_share_buffer")
+        self._rewound: int | None = None  # a rewind that waits for the next step
         self._start(batch)
 
     @property
@@ -141,9 +143,19 @@ class GenaiSession:
         if media and images.described(media)["spatial"] and media["image_token"] in dropped:
             message = "onnxruntime-genai would go on counting positions as if the image were there"
             raise error(message, hint=f"rewind to 0, or {_USE_THE_DRIVER}")
+        if dropped and self._grows and self.contract and not self.contract["abilities"]["rewind"]:
+            raise error("onnxruntime-genai cannot rewind this cache", hint=_USE_THE_DRIVER)
         # Refuse here first: genai's own refusal comes after it has cut the sequence.
         self._sequences.rewind(length)
-        failed, self._failed = self._failed, True
+        if not dropped:
+            return
+        if self._grows:  # genai corrupts such a cache if it is rewound twice in a row
+            self._rewound = length
+        else:
+            self._rewind(length)
+
+    def _rewind(self, length: int) -> None:
+        failed, self._failed, self._rewound = self._failed, True, None
         with reporting("onnxruntime-genai refused the rewind", _USE_THE_DRIVER):
             self._generator.rewind_to(length)
         self._failed = failed
@@ -169,11 +181,13 @@ class GenaiSession:
                 self._generator = genai().Generator(self.model, params)
                 if self._adapter:
                     self._generator.set_active_adapter(*self._adapter)
+        if self._rewound:
+            self._rewind(self._rewound)
         return self._generator
 
     def _start(self, batch: int) -> None:
         self._sequences = SequenceState(self._rules, batch)
-        self._generator = None
+        self._generator = self._rewound = None
         self._failed = False
 
     def _force(self, tokens: list[int]) -> None:
