@@ -26,7 +26,7 @@ _WITH_TOWER = {
     "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     | {"out_hidden_size": 1024},
 }
-PROMPT, ROOM = 128, 512
+PROMPT, ROOM = 128, 1024
 
 
 def write_checkpoint(name, layers, folder):
@@ -61,7 +61,7 @@ def main():
             built = attnc.compile(
                 spec, Path(scratch, "model"), quant=given.quant, capacity=ROOM, text_only=True
             )
-            folders, ids = {"attnc": built.folder, "builder": peer}, list(range(20, ROOM))
+            folders, ids = {"attnc": built.folder, "builder": peer}, list(range(20, 512))
             ((_, seconds, _),) = prompts_and_tokens(
                 folders, ids, [PROMPT], given.threads, given.rounds
             )

@@ -65,7 +65,6 @@ CPU = Backend(
         "no_memory_pattern",
         "folded_heads",
         "live_prefix",
-        "gathered_prefix",
         "in_place_when_full",
         "plain_decode",
         "vector_products",

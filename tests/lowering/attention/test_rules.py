@@ -95,8 +95,7 @@ def test_tiles_under_any_mask(tmp_path, mask, fields, options):
         ("causal and window(21)", ["ring", "plain_decode"]),
     ],
 )
-def test_gathered_decode_at_every_length(tmp_path, mask, without, max_length):
-    """Gather copies runs of 16 slots, which may or may not divide the buffer."""
+def test_sliced_decode_at_every_length(tmp_path, mask, without, max_length):
     model = Masked(tmp_path, mask, "", f"capacity = {CAPACITY}")
     folder = model.compile(without=without)
     driver = attnc.Driver(folder, batch=2, max_length=max_length)

@@ -6,14 +6,11 @@ from attnc.emission.attention.blocks import BlockIds
 from attnc.emission.attention.caches.buffers import Buffers, GroupPart
 from attnc.emission.attention.caches.ring import Ring
 from attnc.emission.graph import Value
-from attnc.emission.sharing import counting, once
+from attnc.emission.sharing import once
 from attnc.ir import masks
 from attnc.lowering.attention.schedule import Keys, When
 
 Span = tuple[Value, Value]
-
-# Gather copies this many slots at a time. One at a time, wide heads take a third longer.
-_RUN = 16
 
 
 class Bounds(GroupPart):
@@ -49,10 +46,6 @@ class Bounds(GroupPart):
             return b.const([0]), stop
         if keys == "sliced":
             return self._live() if single else self.of_columns(self.reach(b.const([0])), step.size)
-        if keys == "gathered":
-            # The mask hides the slots that fill up the first and the last run.
-            (low, high), run = self._live(), self._run_length()
-            return b("Sub", low, b("Mod", low, run)), b("Add", high, b("Mod", b("Neg", high), run))
         return None
 
     def reach(self, first: Value, block_start: Value | None = None) -> Value | None:
@@ -70,11 +63,6 @@ class Bounds(GroupPart):
         first = b("Max", b("Add", b("ReduceMin", start), low), 0) if low else b.const([0])
         return first, b("Add", b("ReduceMax", start), high)
 
-    def gathered(self, buffer: Value) -> Value:
-        b, (shape, runs) = self.b, self._runs()
-        taken = b("Gather", b("Reshape", buffer, shape), runs, axis=2)
-        return b("Reshape", taken, [0, 0, -1, self.group.head_dim])
-
     @once
     def _live(self) -> Span:
         """The slots that the last query of any row can see."""
@@ -85,15 +73,3 @@ class Bounds(GroupPart):
         if reach >= step.plan.capacity:
             return b.const([0]), high
         return b("Max", b("Sub", b("ReduceMin", step.length()), reach), 0), high
-
-    @once
-    def _run_length(self) -> Value:
-        b = self.b
-        return b("Where", b("Equal", b("Mod", self.slots(), _RUN), 0), [_RUN], 1)
-
-    @once
-    def _runs(self) -> tuple[Value, Value]:
-        """The shape of a buffer cut into runs, and the runs within the bounds."""
-        b, run = self.b, self._run_length()
-        low, high = (b("Div", bound, run) for bound in self.of("gathered", single=True) or ())
-        return b("Concat", [0, 0, -1], run, [self.group.head_dim], axis=0), counting(b, low, high)

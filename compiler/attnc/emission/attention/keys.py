@@ -53,10 +53,7 @@ class Keys(GroupPart):
         local = step if kernel.single and not step.readback_waits else step.here()
         bounds = local.shared(Bounds, self.group)
         span = bounds.of(kernel.keys, single=kernel.single)
-        if kernel.keys == "gathered":
-            keys = tuple(map(bounds.gathered, cache.buffers))
-        else:
-            keys = self._slice(cache, span)
+        keys = self._slice(cache, span)
         counts = step if kernel.single else local
         return Read(keys, mask, counts.shared(Keys, self.group).nonpad(kernel))
 

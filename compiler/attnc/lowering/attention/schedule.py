@@ -19,10 +19,9 @@ Write = Literal["append", "scatter", "ring", "kernel", "none"]
 # Which keys a kernel is given.
 #   all       the whole cache, in place
 #   sliced    those that a query can see, copied out; a ring's come in the order of their positions
-#   gathered  the same, copied by a Gather
 #   prefix    as many as the attention mask is long, which is known without reading any data
 #   tiles     each tile of queries has its own, and the tiles are a batch
-Keys = Literal["all", "sliced", "gathered", "prefix", "tiles"]
+Keys = Literal["all", "sliced", "prefix", "tiles"]
 
 
 @dataclass(frozen=True)

@@ -57,17 +57,9 @@ def _against_plain(request: Request, planned: GroupPlan) -> Iterator[Obstacle]:
 
 
 # Measured for a windowed layer, and no faster: the Attention operator, a packed Q·Kᵀ, split rows,
-# products tiled to the core's cache, block-diagonal views of K, and a Scan in place of the copy.
+# products tiled to the core's cache, block-diagonal views of K, and a Scan or Gather for the copy.
 # For many heads on one KV head: Vᵀ·Wᵀ, and tiles of keys.
 RULES: tuple[Rule[GroupPlan], ...] = (
-    Rule(
-        "gathered_prefix",
-        "for one query, Gather copies that part on every thread; Slice uses one",
-        lambda _, p: p.changed("decode", keys="gathered"),
-        phase="decode",
-        match=_external,
-        obstacles=lambda _, p: [_no_slice(p)],
-    ),
     Rule(
         "in_place_when_full",
         "a buffer that is mostly in use is read in place, not sliced",
