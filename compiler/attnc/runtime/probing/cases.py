@@ -151,6 +151,15 @@ class Cases:
             self.case("Cast", [np.arange(3)], [np.arange(3, dtype=np.float32)], attributes=wide),
         ]
 
+    def norm_by_head(self) -> NodeCase:
+        x, scale = self.normal(2, 3, 16), self.normal(1, 3, 16)
+        wide = x.astype(np.float64)
+        normed = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True)) * scale.astype(np.float64)
+        attributes = {"axis": -1, "epsilon": 1e-6}
+        return self.case(
+            "RMSNormalization", [x, scale], [self.typed(normed)], attributes=attributes
+        )
+
     def small(self) -> list[NodeCase]:
         x, n = np.linspace(0, 3, 4, dtype=np.float32), np.arange(4)
         return [
@@ -228,6 +237,7 @@ PROBES: Mapping[str, Callable[[Cases], list[NodeCase]]] = {
     "gqa_read_only": lambda c: [contrib.read_only(c.gqa(borrow=True, bias=True))],
     "gqa_int8": lambda c: [contrib.gqa_int8(c.random, c.typed, c.gqa())],
     "int8_cache": lambda c: contrib.int8_cache(c.scatter("circular", [6, 23])),
+    "norm_broadcast": lambda c: [c.norm_by_head()],
     "skip_norm": lambda c: [contrib.skip_norm(c.random, c.typed, c.gqa())],
     "linear_attention": lambda c: linear_attention_cases(),
     "causal_conv": lambda c: [c.contrib(convolution_case(c.normal, c.typed, n)) for n in (1, 5)],
