@@ -125,13 +125,15 @@ class Tokens(TypedDict):
 class Weights(TypedDict):
     """A hub id and commit, or a folder's name, and a digest of all that decided the data file.
 
-    `checksum` is of the checkpoint's numbers alone, with a merged adapter's.
+    `checksum` is of the checkpoint's numbers alone, with a merged adapter's. `configs` is a digest
+    of a local checkpoint's configs and tokenizer.
     """
 
     location: str
     revision: str | None
     fingerprint: str
     checksum: NotRequired[str]
+    configs: NotRequired[str]
 
 
 class TextAccuracy(TypedDict):
@@ -156,11 +158,15 @@ class Verified(TypedDict):
 
 
 class Adapter(TypedDict):
-    """A hub id and its commit, or a folder's name. `sha256` is that of the adapter's tensors."""
+    """A hub id and its commit, or a folder's name. `sha256` is that of the adapter's tensors.
+
+    `configs` is a digest of a local adapter's config and tokenizer.
+    """
 
     location: str
     revision: str | None
     sha256: str
+    configs: NotRequired[str]
 
 
 class Source(TypedDict):

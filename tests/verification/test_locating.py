@@ -2,15 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import attnc
-from tests.support.built import built, change_json, command, edited
+from tests.support.built import built, change_json, command, copy
 from tests.support.tiny import tiny
 
 
@@ -22,22 +19,6 @@ def with_other_weight(name, weight, tmp_path, **options):
     save_file(tensors | {key: tensors[key][::-1].copy()}, checkpoint / "model.safetensors")
     options |= {"weights": checkpoint, "capacity": 64}
     return attnc.compile(tiny(name).spec, tmp_path / "out", **options).folder
-
-
-def in_a_new_process(*arguments):
-    """Late in a long test process, two cases with a window departed elsewhere. Why is not known."""
-    script = "from attnc.cli import main; main()"
-    line = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True).stdout
-
-
-def compiled(name, out, *edits):
-    in_a_new_process("compile", edited(name, *edits), "-o", out, "--capacity", 64)
-    return out
-
-
-def departure(folder):
-    return SimpleNamespace(**json.loads(in_a_new_process("verify", folder, "--json"))["departure"])
 
 
 @pytest.mark.parametrize("reference", ["transformers", "numpy"])
@@ -84,20 +65,19 @@ def test_so_it_is_in_other_builds(name, weight, options, tmp_path):
         ("gemma4", ("(causal or same_block(image))", "causal"), 3, "inside an image"),
     ],
 )
-def test_a_wrong_spec_is_found(name, edit, position, cause, tmp_path):
-    found = departure(compiled(name, tmp_path / "model", edit))
+def test_a_wrong_spec_is_found(name, edit, position, cause):
+    found = attnc.verify(built(name, edit)).departure
     assert (found.layer, found.position) == (0, position) and cause in found.cause
 
 
 def test_a_wrong_genai_config_is_not_blamed_on_a_layer(tmp_path):
-    folder = compiled("mistral", tmp_path / "model")
-    other = compiled("mistral", tmp_path / "other", ("window(8)", "window(7)"))
-    shutil.copy(other / "model.onnx", folder / "other.onnx")
+    folder = copy(built("mistral"), tmp_path)
+    shutil.copy(built("mistral", ("window(8)", "window(7)")) / "model.onnx", folder / "other.onnx")
     change_json(
         folder / "genai_config.json",
         lambda config: config["model"]["decoder"].update(filename="other.onnx"),
     )
-    found = departure(folder)
+    found = attnc.verify(folder).departure
     assert (found.layer, found.part) == (None, "genai")
 
 

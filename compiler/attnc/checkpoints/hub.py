@@ -19,7 +19,7 @@ from attnc.ir.model import Checkpoint
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
-_SMALL_FILES = (*CONFIGS, *PROCESSOR_CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
+SMALL_FILES = (*CONFIGS, *PROCESSOR_CONFIGS, peft.CONFIG, *TOKENIZER_FILES)
 
 
 def fetch(checkpoint: Checkpoint, *, weights: bool) -> Path:
@@ -49,7 +49,7 @@ def pinned_revision(hub_id: str, revision: str | None) -> str:
     if cached := _cached(hub_id, revision):
         return cached.name
     with _explained(hub_id, revision, None):
-        return _download(hub_id, revision, _SMALL_FILES).name
+        return _download(hub_id, revision, SMALL_FILES).name
 
 
 def tensor_types(hub_id: str, commit: str) -> dict[str, str]:
@@ -68,14 +68,14 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):  # the request that follows says so
-        for name in (*_SMALL_FILES, SINGLE, INDEX):
+        for name in (*SMALL_FILES, SINGLE, INDEX):
             if isinstance(file := try_to_load_from_cache(hub_id, name, revision=revision), str):
                 return Path(file).parent
     return None
 
 
 def _key(hub_id: str, snapshot: Path, weights: bool) -> str:
-    return f"files of {hub_id} at {snapshot.name}: {weights}, {_SMALL_FILES}"
+    return f"files of {hub_id} at {snapshot.name}: {weights}, {SMALL_FILES}"
 
 
 def _complete(checkpoint: Checkpoint, revision: str | None, weights: bool) -> Path:
@@ -83,7 +83,7 @@ def _complete(checkpoint: Checkpoint, revision: str | None, weights: bool) -> Pa
     from huggingface_hub import constants, errors, get_cached_repo_tree
 
     hub_id = checkpoint.location
-    folder = _download(hub_id, revision, [*_SMALL_FILES, *[INDEX] * weights])
+    folder = _download(hub_id, revision, [*SMALL_FILES, *[INDEX] * weights])
     try:
         sizes = {
             file.path: file.size for file in get_cached_repo_tree(hub_id, revision=folder.name)
@@ -91,7 +91,7 @@ def _complete(checkpoint: Checkpoint, revision: str | None, weights: bool) -> Pa
         listed = True
     except errors.CachedRepoTreeNotFoundError:  # another tool filled the cache, and there is no hub
         sizes, listed = {path.name: 0 for path in folder.iterdir()}, False
-    small = [name for name in sizes if name in _SMALL_FILES]
+    small = [name for name in sizes if name in SMALL_FILES]
     large = _weight_files(folder, sizes) if weights else []
     if not (large if weights else small):
         lacks = "safetensors file" if weights else "config.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from attnc import manifest
-from attnc.checkpoints import memo, peft
+from attnc.checkpoints import peft, whereabouts
 from attnc.checkpoints.adapters import adapted, open_weights, switchable_factors
 from attnc.checkpoints.fingerprint import file_digest
 from attnc.checkpoints.locate import local_folder, locate
@@ -70,11 +70,6 @@ def adapter_files(plan: Plan, checkpoint: Path) -> dict[str, bytes]:
     }
 
 
-def adapter_configs(model: Model) -> list[str]:
-    """Digests of the switchable adapters' configs, whose scales go into their files."""
-    return [file_digest(own / peft.CONFIG) for own in adapters_in(model).switchable.values()]
-
-
 def adapter_notes(model: Model) -> list[str]:
     if model.adapter:
         vocab = model.stated.vocab if model.stated else model.vocab
@@ -111,20 +106,22 @@ def adapters_of(folder: Path, described: manifest.Manifest | None, options: Opti
 
 
 def _entry(source: Checkpoint) -> manifest.Adapter:
-    """A model folder names no path of this machine, so the user's cache keeps a local one."""
     folder = locate(source)
     digest = file_digest(folder / peft.WEIGHTS)
     if not local_folder(source):
         return manifest.Adapter(location=source.location, revision=folder.name, sha256=digest)
-    memo.remember(f"adapter {digest}", [str(folder)])
-    return manifest.Adapter(location=folder.name, revision=None, sha256=digest)
+    configs = whereabouts.configs_digest(folder)
+    whereabouts.remember(digest, configs, folder)
+    return manifest.Adapter(location=folder.name, revision=None, sha256=digest, configs=configs)
 
 
 def _found(entry: manifest.Adapter, flag: str) -> Path:
     if entry["revision"]:
         return locate(Checkpoint(entry["location"], entry["revision"], Path.cwd(), None))
-    for place in map(Path, (*(memo.recall(f"adapter {entry['sha256']}") or ()), entry["location"])):
-        if (file := place / peft.WEIGHTS).is_file() and file_digest(file) == entry["sha256"]:
+    digest, configs = entry["sha256"], entry.get("configs")
+    for place in (*whereabouts.recall(digest, configs), Path(entry["location"])):
+        same = (file := place / peft.WEIGHTS).is_file() and file_digest(file) == digest
+        if same and configs in (None, whereabouts.configs_digest(place)):
             return place
     raise error(
         f"the local adapter `{entry['location']}` is not where it was, or has been saved again",

@@ -22,15 +22,14 @@ from attnc.checkpoints.locate import local_folder, locate
 from attnc.checkpoints.overlay import small_files
 from attnc.checkpoints.tensors import Tensors, possible_notes
 from attnc.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from attnc.checkpoints.whereabouts import configs_digest, remember
 from attnc.commands.adapters import (
     adapted_plan,
-    adapter_configs,
     adapter_files,
     adapter_keys,
     adapter_notes,
     adapters_in,
 )
-from attnc.commands.origins import remember_checkpoint
 from attnc.commands.plan import Explanation
 from attnc.diagnostics import Diagnostic, error
 from attnc.frontend.load import load
@@ -174,8 +173,7 @@ def compile_plan(
                 notes = (*tensors.notes, *requantised, *adapter_notes(model))
                 keys = adapter_keys(model)
                 if options is not None:
-                    settings = options, places, weights, keys, adapter_configs(model)
-                    receipt = Receipt(out, plan, small, *settings)
+                    receipt = Receipt(out, plan, small, options, places, weights, keys)
             else:
                 data, weights, notes = None, None, _notes_without_weights(plan, checkpoint, places)
                 keys = manifest.AdapterKeys()
@@ -270,7 +268,8 @@ def _weights(
     )
     source["checksum"] = remembered_checksum(tensors, plan.model, source["fingerprint"])
     if local:
-        remember_checkpoint(source, folder)
+        source["configs"] = configs_digest(folder)
+        remember(source["fingerprint"], source["configs"], folder)
 
     def write(path: Path) -> str:
         with _progress(storage.bytes) as advance:
