@@ -3,12 +3,12 @@
 import pytest
 
 from attnc.backends import kernels
-from tests.releases.installed import NEWEST, on_no_gpu
+from tests.releases.installed import NEWEST, needs_tracer, on_no_gpu
 from tests.releases.tracing import tower, trace
 from tests.releases.tracing.records import Step
 from tests.support.ready import ready
 
-pytestmark = pytest.mark.releases
+pytestmark = needs_tracer
 
 
 def traced(folder, tokens):
