@@ -81,7 +81,8 @@ def test_the_real_12b_compiles_without_weights(name, tmp_path):
 @pytest.mark.hub
 def test_gpt2_on_its_real_weights(tmp_path):
     hub_id = "openai-community/gpt2"
-    reference = transformers.AutoModelForCausalLM.from_pretrained(hub_id, dtype="float32")
+    # In f32 the reference's own rounding, which varies with the processor, takes most of the bound.
+    reference = transformers.AutoModelForCausalLM.from_pretrained(hub_id, dtype="float64")
     prompt = transformers.AutoTokenizer.from_pretrained(hub_id)("The sky is blue because").input_ids
     spec = attnc.init(hub_id, tmp_path / "gpt2.kv")
     assert load(spec, {}).model.weights == load(SPECS / "gpt2.kv", {}).model.weights
