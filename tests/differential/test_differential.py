@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from attnc import AttncError, Driver, manifest
+from attnc.backends.registry import HOST
 from attnc.commands.compile import compile_plan
 from attnc.frontend.load import load
 from attnc.ir.experts import Experts
@@ -66,7 +67,7 @@ def planned(random, spec, room, change=lambda model: model):
             if any(_magnifies_rounding(tensor.op) for tensor in loaded.model.decoder.tensors):
                 options["dtype"] = "f32"
                 loaded = load(spec, options)
-            if {"moe_activations", "qmoe_fp4"} & {*make_plan(loaded, options).relies_on}:
+            if HOST.gaps_in(make_plan(loaded, options).relies_on):
                 continue  # only CUDA has those kernels
         except AttncError as error:
             refusal = error

@@ -8,7 +8,7 @@ from attnc.lowering.experts import FusedExperts
 from attnc.lowering.storage import Dense
 from attnc.resources import SPECS
 from tests.support.kv import refusal, transcript, write
-from tests.support.mixture import SWIGLU, planned
+from tests.support.mixture import SWIGLU, Mixture, planned, save, spec
 from tests.support.placement import on_the_host
 
 CUDA = {"provider": "cuda", "dtype": "f16"}
@@ -118,10 +118,17 @@ def test_int4_spares_the_router_and_mxfp4(tmp_path, arguments, override, bits):
     assert isinstance(router.matrix, Dense)
 
 
-def test_a_build_that_the_cpu_cannot_load_says_so(tmp_path):
+def test_a_build_that_the_cpu_cannot_run_says_so(tmp_path):
     for activate, says in ((GEGLU, True), (SWIGLU, False)):
         limits = planned(tmp_path, "", activate, options=CUDA).limits
         assert any("--without fused_experts" in limit for limit in limits) == says
+
+
+def test_the_driver_names_what_the_cpu_lacks(tmp_path):
+    save(tmp_path, Mixture().tensors("stacked"))
+    folder = attnc.compile(spec(tmp_path, "", GEGLU), tmp_path / "out", **CUDA).folder
+    told = refusal(attnc.Driver, folder, provider="cpu")
+    assert "only SwiGLU" in told and "--without fused_experts" in told
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from onnxruntime_genai.models.loaders.gptoss import GptOssMXFP4Loader
 
 import attnc
 from attnc.checkpoints.formats import mxfp4
+from attnc.runtime.genai_session import GenaiSession
 from tests.support import mixture
 from tests.support.graphs import nodes_of
 from tests.support.kv import refusal
@@ -65,7 +66,8 @@ def test_other_values_are_refused(tmp_path):
 
 def test_the_cpu_refuses_the_folder_and_verify_checks_its_8_bit_twin(tmp_path):
     folder = compiled(tmp_path, mixture.Mixture(**SIZES).tensors("mxfp4", **LAYOUT), dtype="f16")
-    assert "cannot load" in refusal(attnc.Driver, folder, provider="cpu")
+    for session in attnc.Driver, GenaiSession:
+        assert "its QMoE has no MXFP4" in refusal(session, folder, provider="cpu")
     assert attnc.verify(tmp_path / "spec.kv", reference="numpy", **CUDA | {"dtype": "f16"}).passed
 
 

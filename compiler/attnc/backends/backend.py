@@ -21,6 +21,14 @@ class Preference:
     other: str
 
 
+@dataclass(frozen=True)
+class Gap:
+    """Why a provider cannot run what `rule` emits for another."""
+
+    reason: str
+    rule: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """No field has a default, so that a new provider inherits nothing by accident."""
@@ -68,6 +76,8 @@ class Backend:
     provider_options: Mapping[str, str]
     # The lowering rules, by name, in the order in which they apply.
     rules: tuple[str, ...]
+    # By capability, what keeps it from running another provider's build.
+    gaps: Mapping[str, Gap]
 
     prefer: Callable[[Target, Call], Preference]
     # The kernel of an Attention node, and of a GroupQueryAttention node.
@@ -89,6 +99,9 @@ class Backend:
             else {}
         )
         return {**provider, **self.session_options}
+
+    def gaps_in(self, relies_on: Iterable[str]) -> list[Gap]:
+        return [self.gaps[name] for name in relies_on if name in self.gaps]
 
     def aligned(self, keys: int) -> int:
         return keys + -keys % self.key_alignment

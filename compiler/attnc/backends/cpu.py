@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from attnc.backends import kernels
-from attnc.backends.backend import Backend, Preference
+from attnc.backends.backend import Backend, Gap, Preference
 from attnc.backends.memory import Scratch
 from attnc.targets.target import Target
 
@@ -77,6 +77,10 @@ CPU = Backend(
         "untiled_int8",
         "window_tiles",
     ),
+    gaps={
+        "moe_activations": Gap("its MoE has only SwiGLU", "fused_experts"),
+        "qmoe_fp4": Gap("its QMoE has no MXFP4", "fp4_experts"),
+    },
     prefer=lambda target, call: _FOLDING,
     predict=lambda target, call: _ONE_KERNEL,
     predict_gqa=lambda target, call: _ONE_KERNEL,

@@ -92,6 +92,7 @@ CUDA = Backend(
         "skip_norms",
         "fused_clips",
     ),
+    gaps={},
     prefer=_prefer,
     predict=predict,
     predict_gqa=predict_gqa,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from attnc import manifest
+from attnc.backends.registry import HOST
 from attnc.checkpoints.adapters import open_weights, with_merged
 from attnc.checkpoints.locate import locate
 from attnc.checkpoints.overlay import small_files
@@ -24,15 +25,13 @@ from attnc.diagnostics import AttncError, error
 from attnc.frontend.load import load
 from attnc.ir import masks
 from attnc.ir.model import Checkpoint, Model
-from attnc.lowering.experts import FUSED_EXPERTS
-from attnc.lowering.fp4_experts import FP4_EXPERTS
 from attnc.lowering.pipeline import make_plan
 from attnc.options import Options, StrPath, check_names, choose
 from attnc.prompts.encoder import Encoder
 from attnc.prompts.pipeline import FILE as TOKENIZER
-from attnc.runtime.driver import require_weights
 from attnc.runtime.foreign import Foreign, read_foreign
 from attnc.runtime.libraries import genai, is_available, onnxruntime
+from attnc.runtime.session import require_weights
 from attnc.scratch import scratch_folder
 from attnc.textfiles import read_text
 from attnc.verification import image_files, transformers_model
@@ -52,10 +51,6 @@ from attnc.verification.transformers_prompts import transformers_prompts
 _Kind = Literal["transformers", "numpy"]
 _KINDS: tuple[_Kind, ...] = ("transformers", "numpy")
 _SHRUNK_LONG_PROMPT = 150
-_NOT_ON_THE_CPU = {
-    "moe_activations": (FUSED_EXPERTS, "the CPU's MoE lacks this activation, so it is not used"),
-    "qmoe_fp4": (FP4_EXPERTS, "the CPU's QMoE lacks MXFP4, so the experts get eight bits"),
-}
 _SOURCES = ("weights", "adapter", "switchable_adapters")
 
 
@@ -301,10 +296,10 @@ def _compiled(
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
     plan = make_plan(with_checkpoints(loaded, options), options)
-    for capability, (rule, why) in _NOT_ON_THE_CPU.items():
-        if capability in plan.relies_on and not is_available(plan.target.provider):
-            progress(note(why))
-            options = options | Options(without=[*(options.get("without") or ()), rule.name])
+    for gap in HOST.gaps_in(plan.relies_on):
+        if not is_available(plan.target.provider):
+            progress(note(f"the CPU checks a build without `{gap.rule}`, since {gap.reason}"))
+            options = options | Options(without=[*(options.get("without") or ()), gap.rule])
             plan = make_plan(plan.spec, options)
     for warning in plan.warnings:
         progress(warning)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from attnc.backends.registry import HOST
 from attnc.diagnostics import Diagnostic, warning
 from attnc.ir import program as p
 from attnc.ir import runs
@@ -45,15 +46,10 @@ def capture_obstacle(lowered: LoweredModel) -> str | None:
 
 
 def expert_limits(lowered: LoweredModel) -> Iterator[str]:
-    if "moe_activations" in lowered.relies_on:
+    for gap in HOST.gaps_in(lowered.relies_on):
         yield (
-            "The CPU provider cannot load this build, since its MoE has only SwiGLU. For one that "
-            "it can, compile with `--without fused_experts`."
-        )
-    if "qmoe_fp4" in lowered.relies_on:
-        yield (
-            "The CPU provider cannot load this build, since its QMoE has no MXFP4. For one that "
-            "it can, compile with `--without fp4_experts`."
+            f"The CPU provider cannot run this build, since {gap.reason}. For one that it can, "
+            f"compile with `--without {gap.rule}`."
         )
 
 

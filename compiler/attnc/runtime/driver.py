@@ -29,6 +29,8 @@ from attnc.runtime.session import (
     chosen_adapter,
     chosen_length,
     chosen_provider,
+    require_kernels,
+    require_weights,
     whole_number,
 )
 
@@ -72,6 +74,7 @@ class Driver:
         self._contract = contract = self._manifest["contract"]
         require_weights(self._folder, self._manifest)
         self._provider = chosen_provider(provider, contract["provider"])
+        require_kernels(self._folder, self._manifest, self._provider)
         self._threads = None if threads is None else whole_number("threads", threads, least=0)
         room = chosen_length(max_length, contract["capacity"])
         self._rules = rules_of(contract, room, wrapped_rewinds=True)
@@ -221,10 +224,3 @@ def _media_files(media: manifest.MediaEntry | None) -> list[str]:
         return []
     audio = [] if media["audio_token"] is None else ["audio.onnx"]
     return ["embedding.onnx", "vision.onnx", *audio]
-
-
-def require_weights(folder: Path, described: manifest.Manifest) -> None:
-    if described["weights"] is None:
-        raise error(
-            f"{folder} holds a graph without weights", hint="compile it without `--no-weights`"
-        )

@@ -14,7 +14,6 @@ from attnc.backends.registry import BACKENDS
 from attnc.diagnostics import error
 from attnc.options import StrPath
 from attnc.runtime import images
-from attnc.runtime.driver import require_weights
 from attnc.runtime.libraries import genai, reporting
 from attnc.runtime.media import SAMPLES, checked_media, marker_tokens
 from attnc.runtime.sequences import Ring, Rules, SequenceState, rules_of
@@ -25,6 +24,8 @@ from attnc.runtime.session import (
     chosen_adapter,
     chosen_length,
     chosen_provider,
+    require_kernels,
+    require_weights,
 )
 from attnc.textfiles import read_json
 
@@ -59,9 +60,12 @@ class GenaiSession:
         self.pad: int = model.get("pad_token_id", 0)
         self.stop = frozenset(np.atleast_1d(model.get("eos_token_id", [])).tolist())
         self.max_length = self._most_length = chosen_length(max_length, model["context_length"])
+        compiled_for = self.contract["provider"] if self.contract else None
+        self._provider = chosen_provider(provider, compiled_for or "cpu")
         hint = None
         if described:
             require_weights(folder, described)
+            require_kernels(folder, described, self._provider)
             self._rules = rules_of(described["contract"], self.max_length, wrapped_rewinds=False)
             hint = "it needs onnxruntime {onnxruntime} and onnxruntime-genai {genai}, or later"
             hint = hint.format_map(described["requires"])
@@ -73,10 +77,8 @@ class GenaiSession:
         options = {"log_severity_level": 4} | ({"intra_op_num_threads": threads} if threads else {})
         with reporting(f"onnxruntime-genai {genai().__version__} cannot load {folder}", hint):
             config = genai().Config(str(folder))
-            compiled_for = self.contract["provider"] if self.contract else None
-            chosen = self._provider = chosen_provider(provider, compiled_for or "cpu")
-            if provider and chosen != compiled_for:
-                _set_provider(config, chosen)
+            if provider and self._provider != compiled_for:
+                _set_provider(config, self._provider)
             overlay = {"session_options": options | (session_options or {})}
             config.overlay(json.dumps({"model": {"decoder": overlay}}))
             self.model = genai().Model(config)

@@ -75,3 +75,20 @@ def chosen_length(asked: int | str | None, capacity: int) -> int:
             hint=f"compile it with `--capacity {length}`",
         )
     return length
+
+
+def require_weights(folder: Path, described: manifest.Manifest) -> None:
+    if described["weights"] is None:
+        raise error(
+            f"{folder} holds a graph without weights", hint="compile it without `--no-weights`"
+        )
+
+
+def require_kernels(folder: Path, described: manifest.Manifest, provider: Provider) -> None:
+    """ORT's own refusal names no cause, and on some processors comes only at the first step."""
+    backend = BACKENDS[provider]
+    for gap in backend.gaps_in(described["plan"].get("relies_on", ())):
+        raise error(
+            f"the {backend.label} provider cannot run {folder}, since {gap.reason}",
+            hint=f"compile it with `--without {gap.rule}`",
+        )
