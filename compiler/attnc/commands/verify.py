@@ -296,11 +296,12 @@ def _compiled(
             options = options | Options(scales=scratch / "scales.json")
             calibrate_on_random_ids(loaded, options, progress)
     plan = make_plan(with_checkpoints(loaded, options), options)
-    for gap in HOST.gaps_in(plan.relies_on):
-        if not is_available(plan.target.provider):
+    if (gaps := HOST.gaps_in(plan.relies_on)) and not is_available(plan.target.provider):
+        for gap in gaps:
             progress(note(f"the CPU checks a build without `{gap.rule}`, since {gap.reason}"))
-            options = options | Options(without=[*(options.get("without") or ()), gap.rule])
-            plan = make_plan(plan.spec, options)
+        without = [*(options.get("without") or ()), *(gap.rule for gap in gaps)]
+        options = options | Options(without=without)
+        plan = make_plan(plan.spec, options)
     for warning in plan.warnings:
         progress(warning)
     progress(note(f"compiling {spec}"))

@@ -60,11 +60,12 @@ class GenaiSession:
         self.pad: int = model.get("pad_token_id", 0)
         self.stop = frozenset(np.atleast_1d(model.get("eos_token_id", [])).tolist())
         self.max_length = self._most_length = chosen_length(max_length, model["context_length"])
+        if described:
+            require_weights(folder, described)
         compiled_for = self.contract["provider"] if self.contract else None
         self._provider = chosen_provider(provider, compiled_for or "cpu")
         hint = None
         if described:
-            require_weights(folder, described)
             require_kernels(folder, described, self._provider)
             self._rules = rules_of(described["contract"], self.max_length, wrapped_rewinds=False)
             hint = "it needs onnxruntime {onnxruntime} and onnxruntime-genai {genai}, or later"

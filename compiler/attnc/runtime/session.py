@@ -87,8 +87,8 @@ def require_weights(folder: Path, described: manifest.Manifest) -> None:
 def require_kernels(folder: Path, described: manifest.Manifest, provider: Provider) -> None:
     """ORT's own refusal names no cause, and on some processors comes only at the first step."""
     backend = BACKENDS[provider]
-    for gap in backend.gaps_in(described["plan"].get("relies_on", ())):
+    if gaps := backend.gaps_in(described["plan"].get("relies_on", ())):
         raise error(
-            f"the {backend.label} provider cannot run {folder}, since {gap.reason}",
-            hint=f"compile it with `--without {gap.rule}`",
+            f"the {backend.label} provider cannot run {folder}, since {gaps[0].reason}",
+            hint=f"compile it with `--without {gaps[0].rule}`",
         )
