@@ -5,7 +5,8 @@ import pytest
 
 from attnc.frontend.load import load
 from attnc.ir.program import weights_of
-from attnc.lowering.storage import Findings, Quantised, plan_storage
+from attnc.lowering.storage import Quantised
+from attnc.lowering.storage_plan import Findings, plan_storage
 from attnc.resources import SPECS
 
 

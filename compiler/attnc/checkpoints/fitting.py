@@ -14,7 +14,7 @@ from attnc.ir.program import Weight
 from attnc.lowering.int8_cache import scales_file, with_scales
 from attnc.lowering.mlps import mlps
 from attnc.lowering.plan import Plan
-from attnc.lowering.storage import Findings, refitted
+from attnc.lowering.storage_plan import Findings, refitted
 
 # The mean KL beyond which an int8 cache is refused: half of what `verify` allows, since it is
 # measured on the very text that made the scales.

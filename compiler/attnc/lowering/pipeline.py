@@ -30,7 +30,7 @@ from attnc.lowering.skip_norms import SKIP_NORMS
 from attnc.lowering.states import settle_states
 from attnc.lowering.step import StepPlan, plan_step
 from attnc.lowering.step_limits import step_limits
-from attnc.lowering.storage import plan_storage
+from attnc.lowering.storage_plan import plan_storage
 from attnc.lowering.towers import FUSED_CLIPS, against_capture, lower_towers, tower_limits
 from attnc.lowering.weight_only import WEIGHT_ONLY_GEMM
 from attnc.lowering.widening import NARROW_NORMS, instructions_of
